@@ -118,6 +118,7 @@ class Host:
             "LD_LIBRARY_PATH": str(libraries / "nvml"),
             "FAKE_NVML_MACHINE": str(folder / "machine.txt"),
         }
+        (folder / "gpupin.toml").touch()
         self.has("eight-v100")
 
     def has(self, machine):
