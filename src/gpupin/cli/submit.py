@@ -166,12 +166,12 @@ def _runs(
         return [(job, run_id and check_run_id(run_id))]
     combinations = sweeps.combinations(args.each)
     sweeps.check_use(job.command, combinations[0])
+    ids = sweeps.run_ids(run_id, combinations) if run_id else None
     runs = []
     for position, values in enumerate(combinations):
-        words, options = (
-            tuple(sweeps.fill(word, values) for word in part) for part in (job.command, job.options)
-        )
-        own_id = run_id and check_run_id(sweeps.run_id(run_id, values, position))
+        words = tuple(sweeps.fill_command(job.command, values))
+        options = tuple(sweeps.fill(word, values) for word in job.options)
+        own_id = check_run_id(ids[position]) if ids else None
         runs.append((job._replace(command=words, options=options), own_id))
     return runs
 
@@ -205,7 +205,7 @@ def _to_slurm(job: Submission, args: argparse.Namespace) -> None:
         for run, run_id in _runs(job, args, args.run_id)
     ]
     given = {"time": limit, "partition": args.partition, "account": args.account}
-    text = sbatch.script(runs, {**given, **_restart_directives(job, args, lead)})
+    text = sbatch.script(runs, {**given, **_restart_directives(job, args, lead)}, command.GPUPIN)
     has_cpus = job.cpus or any(option.startswith(("--cpus", "--exclusive")) for option in job.passed_on)
     if job.gpus > 1 and not has_cpus:
         say(f"by Slurm's default, all ranks of a node share one CPU; try --cpus {4 * job.gpus}")

@@ -11,7 +11,13 @@ from typing import NoReturn
 from gpupin.errors import LIMIT_ERRORS, NOT_EXECUTABLE, NOT_FOUND, GpupinError, bad_usage, out_of_resources
 from gpupin.placement.plan import has_placeholder
 
-GPUPIN = (sys.executable, "-m", "gpupin")  # this command, on any machine that shares its installation
+# This command, on any machine that shares its installation. A plain `python -m` would import from the current folder,
+# where a project may have its own `signal.py`. Python 3.11 added -P against that.
+if sys.version_info >= (3, 11):
+    GPUPIN = (sys.executable, "-P", "-m", "gpupin")
+else:
+    _START = "import sys; del sys.path[0]; from gpupin.cli.main import main; sys.exit(main())"
+    GPUPIN = (sys.executable, "-c", _START)
 
 _LAUNCHERS = {
     "torchrun",

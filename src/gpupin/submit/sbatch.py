@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 
 from gpupin import variables
@@ -49,8 +48,11 @@ exit $status
 """
 
 
-def script(runs: Sequence[Submission], given: Mapping[str, str | bool | None]) -> str:
-    """Several runs make an array. `given` has further directives by name. None and False leave one out."""
+def script(runs: Sequence[Submission], given: Mapping[str, str | bool | None], gpupin: Sequence[str]) -> str:
+    """Several runs make an array, and the words of `gpupin` start this command on a node.
+
+    `given` has further directives by name. None and False leave one out.
+    """
     job = runs[0]
     for run in runs:
         check_for_srun((*run.command, *run.options))
@@ -80,17 +82,17 @@ def script(runs: Sequence[Submission], given: Mapping[str, str | bool | None]) -
             )
     directives += (re.sub(r"=(.* .*)", r'="\1"', option, count=1) for option in job.passed_on)
     heading = "".join(f"#SBATCH {directive}\n" for directive in directives)
-    return f"#!/bin/bash\n{heading}\n{_body(runs)}"
+    return f"#!/bin/bash\n{heading}\n{_body(runs, gpupin)}"
 
 
-def _body(runs: Sequence[Submission]) -> str:
+def _body(runs: Sequence[Submission], gpupin: Sequence[str]) -> str:
     job = runs[0]
     batch = Batch(job.retries, signal.SIGURG if job.retries else _users_warning(job.passed_on))
     # After a warning, srun must not kill tasks that are still saving. gpupin ends them itself after a failure.
     srun = ["srun", f"--kill-on-bad-exit={int(batch.warning == signal.SIGTERM)}"]
     if job.cpus:  # srun does not inherit the CPUs of a task in some releases
         srun.append(f"--cpus-per-task={job.cpus}")
-    line = _line([*srun, "env", batch.assignment(), sys.executable, "-m", "gpupin"])
+    line = _line([*srun, "env", batch.assignment(), *gpupin])
     cases = ""
     if len(runs) > 1:
         cases = "".join(f"{index}) set -- {_line(run.inner())} ;;\n" for index, run in enumerate(runs))
