@@ -31,6 +31,9 @@ extension-build | nvcc | Setting up PyTorch plugin "blur_plugin"... Failed!
 extension-build | nvcc | AttributeError: 'DeepSpeedCPUAdam' object has no attribute 'ds_opt_adam'
 library-failure | Windows | OSError: Error loading "torch_cuda.dll" or one of its dependencies.
 out-of-memory | device_map | ValueError: We need an `offload_dir` to dispatch this model
+out-of-memory | smaller batch | cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED
+host-out-of-memory | --mem | cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED
+library-failure | lack of memory | RuntimeError: GET was unable to find an engine to execute this computation
 host-out-of-memory | --mem | Process finished with exit code 137
 distributed-unavailable | USE_LIBUV | RuntimeError: use_libuv was requested but PyTorch was built without it
 missing-rank-environment | whole URL | RuntimeError: No rendezvous handler for ://

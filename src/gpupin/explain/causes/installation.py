@@ -774,6 +774,7 @@ ENTRIES = (
             ),
             Case(
                 ("valid cuDNN algorithm", "find an engine", "convolution algorithm"),
+                summary="cuDNN found no way to run a convolution, most often for lack of memory",
                 usual=(
                     "the card is nearly full, so no algorithm has room to work",
                     "LD_LIBRARY_PATH leads to another cuDNN than torch's own",

@@ -45,6 +45,7 @@ ENTRIES = (
             "Insufficient VRAM for model and cache",
             "Cuda Runtime (out of memory)",
             "Out of memory error on GPU",
+            "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
         ),
         warnings=("CUDA_ERROR_OUT_OF_MEMORY",),
         fallout=(
@@ -120,6 +121,7 @@ ENTRIES = (
             "DefaultCPUAllocator: can't allocate memory",
             "DefaultCPUAllocator: not enough memory",
             "Torch: not enough memory",
+            "CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
             "MemoryError: Unable to allocate ... for an array",
             "Detected ... oom-kill event(s)",
             "Detected ... oom_kill event in",
