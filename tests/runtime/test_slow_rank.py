@@ -40,3 +40,16 @@ def test_a_slow_rank_is_not_left_behind(host, options, start):
     script = host.script(SCRIPT.format(start=start))
     result = host.gpupin("launch", *options, script, LD_PRELOAD=str(library), SLOW_RANK="1")
     assert result.stdout.count("through") == int(options[-1])
+
+
+def test_a_rank_that_is_slow_to_reach_the_store_still_finds_it(host):
+    script = host.script("""
+        import os, time, torch.distributed as dist
+        from gpupin.simulator import launch_order
+        connect = launch_order.own_client
+        launch_order.own_client = lambda store: time.sleep(int(os.environ["RANK"])) or connect(store)
+        dist.init_process_group("nccl")
+        print("through", flush=True)
+        os._exit(0)
+    """)
+    assert host.gpupin("launch", *SIMULATED, script).stdout.count("through") == 2

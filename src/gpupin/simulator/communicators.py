@@ -43,10 +43,13 @@ class Group:
         self.launches = self.splits = 0
         self._paired: set[int] = set()
         self._goodbyes: list[Any] | None = None  # Set once the communicators are destroyed.
+        self._store = launch_order.shared_store(store)  # Later groups reuse the client while this is alive.
+        # Rank 0 hosts the store, and may end as soon as every rank has joined the gather.
+        client = launch_order.own_client(self._store) if self.gloo.size() > 1 else None
         members = self._gather([_node(), os.getpid(), int.from_bytes(os.urandom(4), "little")])
         self._nodes = [node for node, _, _ in members]
         processes = [f"{node}.{pid}" for node, pid, _ in members]
-        self._order = launch_order.Checker(store, processes, self.rank, group_id=members[0][2])
+        self._order = launch_order.Checker(client, processes, self.rank, group_id=members[0][2])
 
     def bind(self, ordinal: int) -> None:
         self.bound = ordinal
@@ -57,8 +60,8 @@ class Group:
         self._check_usable(ordinal)
         number = self.ordinals.index(ordinal) if ordinal in self.ordinals else len(self.ordinals)
         self._order.check(number, f"{what} on cuda:{ordinal}")
-        self.connect(ordinal)
         self.launches += 1
+        self.connect(ordinal)
 
     def connect(self, ordinal: int) -> None:
         self._check_usable(ordinal)

@@ -25,14 +25,10 @@ _clients: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 class Checker:
     """Checks the collectives of one group, whose ranks are the named `processes`."""
 
-    def __init__(self, store: Any, processes: Sequence[str], rank: int, group_id: int) -> None:
+    def __init__(self, client: Any, processes: Sequence[str], rank: int, group_id: int) -> None:
         self._own, self._group_id = processes[rank], str(group_id)
         self._pairs = ["+".join(sorted((self._own, other))) for other in processes if other != self._own]
-        # Groups differ in their prefixes, and share the store beneath.
-        while isinstance(store, C._distributed_c10d.PrefixStore):
-            store = store.underlying_store
-        self._store = store
-        self._client = _own_client(store) if self._pairs else None
+        self._client = client
 
     def check(self, communicator: int, what: str) -> None:
         """Raise if a peer has launched this collective onto another group, or another of its communicators."""
@@ -74,7 +70,14 @@ class Checker:
         return first
 
 
-def _own_client(store: Any) -> Any:
+def shared_store(store: Any) -> Any:
+    """Groups differ in their prefixes, and share the store beneath."""
+    while isinstance(store, C._distributed_c10d.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def own_client(store: Any) -> Any:
     """Connect again, because a TCPStore serves one call at a time, and another thread may be waiting in it."""
     if not isinstance(store, C._distributed_c10d.TCPStore):
         return store
