@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
 from support import ROOT
@@ -193,3 +194,124 @@ def test_a_rank_that_has_raised_does_not_wait_to_destroy_its_group(host):
         time.sleep(600)
     """)
     assert host.gpupin(*SIMULATED_RANKS, script, status=1).stderr.endswith("KeyError: 'label'\n")
+
+
+@two_simulated_ranks
+@pytest.mark.parametrize(("backend", "minutes"), [("nccl", 30), ("nccl", 31), ("cuda:nccl", 5)])
+def test_a_group_for_the_buckets_keeps_the_scripts_timeout(backend, minutes):
+    """30 minutes is gloo's default, and what Lightning and transformers pass. NCCL's is 10."""
+    import torch
+    import torch.distributed as dist
+
+    from gpupin.runtime.process import group_options
+
+    dist.init_process_group(backend, timeout=timedelta(minutes=minutes))
+    group = dist.new_group(**group_options())
+    assert group._get_backend(torch.device("cuda")).options._timeout == timedelta(minutes=minutes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason", "cause"),
+    [
+        ("cuda", "Cuda failure 2 'out of memory'", "out-of-memory"),
+        (
+            "system",
+            "Error while creating shared memory segment /dev/shm/nccl-a1 (size 9637888)",
+            "shared-memory",
+        ),
+    ],
+)
+def test_a_ranks_nccl_error_is_its_own(host, kind, reason, cause):
+    """NCCL allocates when an algorithm is first used, which is in the first backward."""
+    script = host.script(f"""
+        import torch, torch.distributed as dist, gpupin
+        job, all_reduce = gpupin.init(), dist.all_reduce
+        model = gpupin.parallel(torch.nn.Linear(1, 1))
+        def failing(*args, async_op=False, **options):
+            if async_op and job.rank:
+                raise dist.DistBackendError("NCCL error: unhandled {kind} error\\nLast error:\\n{reason}")
+            return all_reduce(*args, async_op=async_op, **options)
+        dist.all_reduce = failing
+        model(torch.rand(2, 1, device=job.device)).mean().backward()
+    """)
+    stderr = host.gpupin(*SIMULATED_RANKS, script, status=1).stderr
+    assert f"gpupin: {cause}:" in stderr
+    assert "gpupin: rank 1 failed first" in stderr
+    assert "another rank" not in stderr[stderr.index("gpupin: rank 1 failed first") :]
+
+
+def test_a_rank_that_waits_after_its_own_collective_is_named(host):
+    """NCCL's all_reduce returns at once, and the host waits later, as in `.item()`."""
+    script = host.script("""
+        import torch, torch.distributed as dist, gpupin
+        job = gpupin.init(timeout=40)
+        job.barrier()
+        if job.is_main:
+            dist.all_reduce(torch.ones(1, device=job.device), async_op=True).wait()
+        job.barrier()
+    """)
+    stderr = host.gpupin(*SIMULATED_RANKS, script, status=None).stderr
+    assert (
+        "rank 0 waits at script.py:6 for a collective that it has started, and rank 1 at barrier()" in stderr
+    )
+
+
+def test_a_slow_rank_that_has_sent_more_than_the_others_is_left_alone(host):
+    """gloo, and NCCL in older releases of torch, count a send as they count a collective."""
+    script = host.script("""
+        import time, torch, torch.distributed as dist, gpupin
+        job = gpupin.init()
+        for _ in range(2):
+            for peer in (1, 2) if job.is_main else ():
+                dist.send(torch.ones(1), peer)
+            if job.rank:
+                dist.recv(torch.ones(1), 0)
+            job.barrier()
+        time.sleep(6 * job.is_main)
+        job.barrier()
+    """)
+    host.gpupin("launch", "--cpu", "--nproc", "3", script)
+
+
+@two_simulated_ranks
+@pytest.mark.parametrize("as_its_own_context", [True, False])
+def test_a_bucket_waits_for_a_stream_that_is_new(monkeypatch, as_its_own_context):
+    """`with stream:` does not pass through `torch.cuda.set_stream`."""
+    import torch
+    from torch import nn
+
+    job = gpupin.init(seed=0)
+    first, last = _model = gpupin.parallel(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)))
+    x, awaited = torch.randn(4, 4, device=job.device) + job.rank, []
+    monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda _, other: awaited.append(other))
+    for _ in range(2):
+        last(first(x)).mean().backward()
+    hidden, stream = first(x), torch.cuda.Stream()
+    with stream if as_its_own_context else torch.cuda.stream(stream):
+        output = last(hidden)
+    output.mean().backward()
+    assert stream in awaited
+
+
+def test_torchs_own_stream_class_shows_its_switches(host):
+    """The simulator's class is written in Python, and torch's in C++."""
+    if not hasattr(pytest.importorskip("torch").Stream, "__enter__"):
+        pytest.skip("a stream is no context manager in this release")
+    stdout = host.python("""
+        import torch
+        from gpupin.boot import torch_compat
+        from gpupin.boot.patching import around
+
+        class Derived(torch.Stream):  # as torch.cuda.Stream is
+            pass
+
+        def enter_both():
+            with torch.Stream("cpu"), Derived("cpu"):
+                pass
+
+        enter_both()
+        for owner, name in torch_compat.stream_setters():
+            around(owner, name)(lambda original, *args, name=name: print(name) or original(*args))
+        enter_both()
+    """).stdout
+    assert stdout.split() == ["__enter__"] * 2 + ["__exit__"] * 2

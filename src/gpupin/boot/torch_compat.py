@@ -7,6 +7,7 @@ A function that returns `(owner, name)` tells `patching` what to patch.
 
 from __future__ import annotations
 
+import gc
 import inspect
 import os
 import sys
@@ -114,9 +115,30 @@ def stream_from_id(key: tuple[int, int, int]) -> Any:
 
 
 def stream_setters() -> list[tuple[Any, str]]:
-    """The functions beneath `with torch.cuda.stream(...)` and its like."""
-    owners = _torch().cuda, getattr(_torch(), "accelerator", None)
-    return [(owner, "set_stream") for owner in owners if hasattr(owner, "set_stream")]
+    """The functions beneath `with torch.cuda.stream(stream)` and its like, and those of `with stream`."""
+    torch = _torch()
+    owners = torch.cuda, getattr(torch, "accelerator", None)
+    setters = [(owner, "set_stream") for owner in owners if hasattr(owner, "set_stream")]
+    if hasattr(torch.Stream, "__enter__"):  # torch.cuda.Stream inherits these
+        setters += [(_WritableClass(torch.Stream), name) for name in ("__enter__", "__exit__")]
+    return setters
+
+
+class _WritableClass:
+    """Sets methods of a class that is written in C, which `setattr` refuses to do."""
+
+    def __init__(self, cls: type) -> None:
+        vars(self)["cls"] = cls
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cls, name)
+
+    def __setattr__(self, name: str, method: Any) -> None:
+        import ctypes
+
+        (members,) = gc.get_referents(vars(self.cls))  # the dict behind the read-only view
+        members[name] = method
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(self.cls))
 
 
 def cuda_error(message: str) -> Exception:
@@ -224,15 +246,14 @@ def device_of_default_group() -> Any:
 def timeout_of_default_group() -> Any:
     """The timeout that the script gave to `init_process_group`. It is None if that is the backend's default."""
     world, c10d = _torch().distributed.group.WORLD, _c10d()
+    default = c10d.default_pg_timeout
     if c10d.get_backend() == "nccl":
-        device, default = "cuda", getattr(c10d, "default_pg_nccl_timeout", None)
-    else:
-        device, default = "cpu", None
-    try:
-        timeout = world._get_backend(_torch().device(device)).options._timeout
-    except (AttributeError, RuntimeError):  # another backend
-        return None
-    return None if timeout in (default, c10d.default_pg_timeout) else timeout
+        default = getattr(c10d, "default_pg_nccl_timeout", default)
+    for device in ("cuda", "cpu"):
+        with suppress(AttributeError, RuntimeError):  # no backend serves that device, or it has no options
+            timeout = world._get_backend(_torch().device(device)).options._timeout
+            return None if timeout == default else timeout
+    return None
 
 
 def collectives_so_far() -> int:
@@ -241,6 +262,11 @@ def collectives_so_far() -> int:
         return int(_torch().distributed.group.WORLD._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):  # the group has ended, or its backend does not count
         return 0
+
+
+def point_to_point_calls() -> list[tuple[Any, str]]:
+    """The methods beneath `send` and `recv`. gloo counts them as collectives, and so does NCCL in older releases."""
+    return [(_torch().distributed.ProcessGroup, name) for name in ("send", "recv", "recv_anysource")]
 
 
 def collective_in(frame: Any) -> str | None:

@@ -14,10 +14,10 @@ _CPP_FRAME = re.compile(r"frame #\d+: ")
 _HEADER = "Traceback (most recent call last):"
 # More output than this after a traceback means that the program caught the error and went on.
 _MAX_LINES_AFTER = 40
-_LOST_PEER = re.compile(
+LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Connection was likely closed|connectFullMesh failed"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
-    r"|DistNetworkError: (Failed to|Broken)"
+    r"|DistNetworkError: (Failed to|Broken)|^RuntimeError: Broken pipe"
     r"|gloo/transport.*(Broken pipe|Read error|Connection refused|Socket closed|Socket unexpectedly closed)"
 )
 _TORCHRUN_ERROR = re.compile(r"torch\.distributed\.elastic\.[\w.]+\.ChildFailedError")
@@ -81,7 +81,7 @@ def _worker_crash(output: list[str]) -> Crash | None:
     crashes = [
         crash for crash in _crashes(output, len(output)) if not _FOLLOWS_A_WORKER.match(crash.exception)
     ]
-    own = [crash for crash in crashes if not _LOST_PEER.search(crash.exception)]
+    own = [crash for crash in crashes if not LOST_PEER.search(crash.exception)]
     return next(iter(own or crashes), None)
 
 
@@ -105,7 +105,7 @@ def _crashes(lines: list[str], reach: int) -> Iterator[Crash]:
 def more_telling(earlier: str, later: str) -> str:
     """Choose between two exceptions that a job's processes have reported: the later, unless it is only fallout."""
     exception = later.partition("\n")[2]
-    follows = _FOLLOWS_A_WORKER.match(exception) or _LOST_PEER.search(exception)
+    follows = _FOLLOWS_A_WORKER.match(exception) or LOST_PEER.search(exception)
     return earlier if earlier and follows else later
 
 
@@ -119,4 +119,4 @@ def lost_its_peer(lines: list[str]) -> bool:
         last = last[last.index(crash.exception) :]
         if not re.match(r"RuntimeError|torch\.distributed", crash.exception):
             return False  # a download can be reset by its peer too
-    return any(map(_LOST_PEER.search, last))
+    return any(map(LOST_PEER.search, last))

@@ -31,6 +31,7 @@ import torch.distributed as dist
 
 from gpupin.boot import gloo, torch_compat
 from gpupin.errors import GpupinError, PeerFailedError
+from gpupin.explain.crash import LOST_PEER
 from gpupin.runtime.interfaces import gloo_follows_nccl
 from gpupin.runtime.mailbox import EXIT_PATIENCE, Mailbox
 from gpupin.runtime.process import group_options, in_group, this_rank
@@ -226,7 +227,7 @@ class Lockstep:
 
     @contextmanager
     def explaining(self, point: str) -> Iterator[None]:
-        """Turn gloo's and the store's errors into ones that say where this rank was."""
+        """Say where this rank was when it lost the others. Its own errors, such as NCCL's for want of memory, pass."""
         try:
             yield
         except RuntimeError as error:
@@ -238,7 +239,9 @@ class Lockstep:
             if torch_compat.is_timeout(error):
                 fixes = ["gpupin stacks, while it waits, to see where they are", "a longer init(timeout=)"]
                 raise GpupinError(f"the other ranks never came: {where}", fixes=fixes) from error
-            raise PeerFailedError(f"another rank failed first, or has ended: {where}") from error
+            if LOST_PEER.search(f"{type(error).__name__}: {error}"):
+                raise PeerFailedError(f"another rank failed first, or has ended: {where}") from error
+            raise
 
     def _leave(self, pid: int) -> None:
         """Sync once more at exit, so that a rank which is still training learns which one has left."""
