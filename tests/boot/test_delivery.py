@@ -31,6 +31,7 @@ def test_they_import_next_to_nothing(host):
     assert {name for name in added if not name.startswith("gpupin")} <= {
         "sitecustomize",
         "atexit",
+        "resource",
         "faulthandler",
     }
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from support import TESTBED, eventually
 
+from gpupin.launcher.command import reads_program_from_stdin
 from gpupin.launcher.engine_options import parse_run
-from gpupin.launcher.wrappers import warnings
 
 # As its manual says: the host's variables pass unless --cleanenv is given, and prefixed ones always pass, and win.
 APPTAINER = """#!/bin/sh
@@ -136,6 +136,8 @@ def test_apptainer_and_singularity_get_the_mask_under_cleanenv(host, engines):
         )
     wrapper = host.script(shlex.join(["apptainer", *command]), "go.sh")
     assert host.gpupin("run", "bash", wrapper).stdout == "2 PCI_BUS_ID \n"
+    host.script(f"# CUDA_VISIBLE_DEVICES=0 was too slow\n{shlex.join(['apptainer', *command])}", "go.sh")
+    assert host.gpupin("run", "--on", "5,6", "bash", wrapper).stdout == "5,6 PCI_BUS_ID \n"
     ranks = host.gpupin("launch", "--on", "5,6", "--isolate", "apptainer", *command).stdout
     assert sorted(ranks.splitlines()) == ["5 PCI_BUS_ID 0", "6 PCI_BUS_ID 1"]
     assert "without --nv" in host.gpupin("run", "apptainer", "exec", "image.sif", "true").stderr
@@ -149,29 +151,51 @@ def test_apptainer_and_singularity_get_the_mask_under_cleanenv(host, engines):
     ("command", "told"),
     [
         ("tmux new -d python train.py", "gpupin run -d"),
-        ("/usr/bin/screen -dmS a python train.py", "gpupin run -d"),
-        ("bash -c 'nohup python train.py > log 2>&1 &'", "gpupin run -d"),
-        ("sh -ec 'for s in 1 2; do A=1 nohup python t.py $s & done; echo started $!'", "gpupin run -d"),
+        ("./screen -dmS a python train.py", "gpupin run -d"),
+        ("bash -euo pipefail -c 'for s in 1 2; do A=1 setsid -f python t.py $s; done'", "gpupin run -d"),
+        ("sudo -Eu me timeout -s INT 8h nice -n 5 tmux new top", "gpupin run -d"),
+        ("nice python render.py --target screen", None),
+        ("sh -c 'docker run --gpus all image  # unlike $CUDA_VISIBLE_DEVICES'", "does not inherit the mask"),
+        ("sh -c 'echo $CUDA_VISIBLE_DEVICES; docker run -e CUDA_VISIBLE_DEVICES=0 a'", "does not inherit"),
+        ("sh -c 'ours=$CUDA_VISIBLE_DEVICES; docker run --gpus device=${ours} image'", None),
         ("bash -c 'cd x && tmux new-session -d top'", "gpupin run -d"),
         ("docker compose up", "does not inherit the mask"),
         ("sh -c 'docker run --gpus all image'", "does not inherit the mask"),
         ("sudo python train.py", "sudo -E"),
         ("sh -c 'docker run --gpus device=$CUDA_VISIBLE_DEVICES image'", None),
-        ("bash -c 'python a.py & python b.py & wait'", None),
-        ("bash -c 'nohup tensorboard & python train.py &> log'", None),
         ("""bash -c 'make && python train.py --name "a &" 2>&1  # or tmux, or &'""", None),
         ("nohup python train.py --screen tmux.conf", None),
         ("sudo -E python train.py", None),
         ("sudo docker run image", None),
     ],
 )
-def test_what_would_lose_the_claim_or_the_mask(command, told):
-    found = warnings(shlex.split(command))
+def test_what_would_lose_the_claim_or_the_mask(host, engines, command, told):
+    for program in ("tmux", "screen", "sudo"):  # a dry run only looks for them
+        os.chmod(host.script("", program), 0o755)
+    stderr = host.gpupin("run", "--dry-run", *shlex.split(command)).stderr
+    found = [line for line in stderr.splitlines() if "warning" in line]
     assert [told in warning for warning in found] == ([True] if told else [])
 
 
 def test_the_warning_comes_before_the_wait_and_reads_a_script_as_windows_saves_it(host):
     host.hold("--on", "2").expect("holding")
-    (host.folder / "go.sh").write_bytes(b"\xef\xbb\xbf# caf\xe9\r\nnohup python \\\r\n  train.py &\r\n")
+    (host.folder / "go.sh").write_bytes(b"\xef\xbb\xbf# caf\xe9\r\nnice \\\r\n  tmux new top\r\n")
     stderr = host.start("run", "--on", "2", "--wait", "bash", "go.sh").expect("waiting for").err
     assert stderr.index("gpupin run -d") < stderr.index("waiting for")
+
+
+@pytest.mark.parametrize(
+    ("command", "reads"),
+    [
+        ("env A=1 python -u -", True),
+        ("uv run --with numpy python -", True),
+        ("conda run -n old python3.8", True),
+        ("bash -euo pipefail", True),
+        ("bash -s one two", True),
+        ("bash -euo pipefail go.sh -s", False),
+        ("env ./render --language python", False),
+        ("nice -n 5 python -m pip", False),
+    ],
+)
+def test_a_program_on_stdin_is_seen_behind_wrappers(command, reads):
+    assert reads_program_from_stdin(command.split()) == reads

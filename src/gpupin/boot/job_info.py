@@ -85,6 +85,10 @@ def read_job_info(env: "Mapping[str, str]" = os.environ) -> "JobInfo | None":
 
 def _scope(env: "Mapping[str, str]") -> "list[str]":
     """The fields that say where the text is valid."""
-    host = os.uname().nodename if hasattr(os, "uname") else ""
+    try:  # the machine and the namespace of its name, but not the name, which may change while a job runs
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            host = f"{boot.read(8)}-{os.stat('/proc/self/ns/uts').st_ino}"
+    except OSError:
+        host = os.uname().nodename if hasattr(os, "uname") else ""
     fields = [f"scope={host}/{env.get('SLURM_STEP_ID', '')}", f"job={env.get('SLURM_JOB_ID', '')}"]
     return ["".join(field.split()) for field in fields]

@@ -41,6 +41,7 @@ HOOKS: "tuple[tuple[str, Callable[[JobInfo], object], str | None, str], ...]" = 
     ("fence", lambda job: True, None, "environ.fence_in"),
     ("stacks", lambda job: True, None, "channel.offer_stacks"),
     ("exit report", lambda job: True, None, "channel.report_exit"),
+    ("parentage", lambda job: True, None, "parentage.mark"),
     ("thread exit", lambda job: job.world_size > 1, "threading", "threads.limit_wait_at_exit"),
     ("thread", _must_bind, "threading", "threads.watch"),
     ("gloo", lambda job: True, "torch", "gloo.wait_at_exit_and_fork"),

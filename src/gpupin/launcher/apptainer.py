@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from gpupin import variables
 from gpupin.launcher import container_choice
+from gpupin.launcher.escapes import read_script
 from gpupin.launcher.wrappers import APPTAINERS, position_of, shell_text
 from gpupin.placement.plan import Plan, ProcessSpec
 from gpupin.text import printable, say
@@ -25,7 +26,7 @@ def with_mask(plan: Plan, env: Mapping[str, str]) -> Plan:
     is_direct = at is not None or words[0].endswith(".sif")
     if not (is_direct or inherited or re.search("|".join(APPTAINERS), script)):
         return plan
-    if len(plan.gpus) > 1 and f"{variables.MASK}=" in script and not inherited:
+    if len(plan.gpus) > 1 and not inherited and _sets_mask(script):
         # The prefixed variable would override the masks that this script gives to its containers.
         say(
             f"the script sets the mask itself; under --cleanenv, only APPTAINERENV_{variables.MASK} gets through"
@@ -43,6 +44,12 @@ def with_mask(plan: Plan, env: Mapping[str, str]) -> Plan:
     mask = processes[0].env[_PREFIXES[0] + variables.MASK]
     say(printable(f"added {_PREFIXES[0]}{variables.MASK}={mask}, and the same for Singularity"))
     return plan._replace(processes=processes)
+
+
+def _sets_mask(script: str) -> bool:
+    commands, assignments = read_script(script)
+    in_words = any(f"{variables.MASK}=" in word for command in commands for word in command)
+    return in_words or any(name.endswith(variables.MASK) for name, _ in assignments)
 
 
 def _with_mask(

@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from gpupin.errors import LIMIT_ERRORS, NOT_EXECUTABLE, NOT_FOUND, GpupinError, bad_usage, out_of_resources
+from gpupin.launcher.wrappers import program_positions
 from gpupin.placement.plan import has_placeholder
+from gpupin.sweeps.shell import SHELLS, script_of
 
 # This command, on any machine that shares its installation. A plain `python -m` would import from the current folder,
 # where a project may have its own `signal.py`. Python 3.11 added -P against that.
@@ -27,10 +29,9 @@ _LAUNCHERS = {
     "mpirun",
     "mpiexec",
 }
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 # Programs that start another, whose name says more about the job; and the words that may come before that name.
 _WRAPPERS = {
-    *_SHELLS,
+    *SHELLS,
     *("sudo", "env", "nice", "nohup", "time", "timeout", "stdbuf", "taskset", "numactl", "xvfb-run"),
     *("python", "uv", "uvx", "poetry", "pdm", "pipenv", "pixi", "hatch", "conda", "mamba", "micromamba"),
     *("torchrun", "accelerate", "deepspeed", "mpirun", "mpiexec"),
@@ -136,7 +137,7 @@ def _is_wrapper(program: str) -> bool:
 def is_shell(words: Sequence[str]) -> bool:
     """Whether the command is a shell for its user to type in, and not one that runs a script."""
     options = all(word.startswith("-") and not re.fullmatch(r"-[a-z]*c", word) for word in words[1:])
-    return options and os.path.basename(words[0]) in _SHELLS
+    return options and os.path.basename(words[0]) in SHELLS
 
 
 def _program(words: Sequence[str]) -> list[str]:
@@ -160,23 +161,37 @@ def check_verb(words: Sequence[str]) -> None:
         )
 
 
+def reads_program_from_stdin(words: Sequence[str]) -> bool:
+    """Whether the command is a Python or a shell that is given no program in its arguments."""
+    at = program_positions(words)[-1]
+    program, arguments = os.path.basename(words[at]), words[at + 1 :]
+    if program in SHELLS:
+        script = script_of(words, at)
+        options = words[at + 1 : script.position] if script else arguments
+        if (script and script.is_text) or "--version" in options or "--help" in options:
+            return False
+        reads_anyway = any(re.fullmatch(r"-[a-z]*s[a-z]*", option) for option in options)
+        return script is None or reads_anyway or words[script.position] == "/dev/stdin"
+    if not re.fullmatch(r"python[\d.]*", program):
+        return False
+    remaining = iter(arguments)
+    for word in remaining:
+        if word in ("-", "/dev/stdin"):
+            break
+        if word in ("-W", "-X"):  # these take a value
+            next(remaining, None)
+        elif not word.startswith("-") or re.match(r"-[A-Za-z]*[cm]|-V|-h|--version|--help", word):
+            return False
+    return True
+
+
 def check_for_several_ranks(words: Sequence[str]) -> None:
     """Only the first rank gets stdin. If the program came from there, the others would do nothing and exit with 0."""
-    program = os.path.basename(words[0])
-    is_python = bool(re.fullmatch(r"python[\d.]*", program))
-    if not is_python and program not in ("bash", "sh", "zsh", "dash"):
-        return
-    arguments = iter(words[1:])
-    for word in arguments:
-        if word in ("-", "/dev/stdin") or (not is_python and re.fullmatch(r"-[a-z]*s[a-z]*", word)):
-            break
-        if word in ("-W", "-X", "-o", "+o"):  # these take a value
-            next(arguments, None)
-        elif not word.startswith("-") or re.match(r"-[A-Za-z]*[cm]|-V|-h|--version|--help", word):
-            return
-    raise bad_usage(
-        f"{program} reads its program from stdin, which only one rank gets", "put the program in a file"
-    )
+    if reads_program_from_stdin(words):
+        program = os.path.basename(words[program_positions(words)[-1]])
+        raise bad_usage(
+            f"{program} reads its program from stdin, which only one rank gets", "put the program in a file"
+        )
 
 
 def notices(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
