@@ -17,8 +17,8 @@ def cpu_build():
         pytest.skip("it needs torch's CPU build")
 
 
-def test_each_way_of_asking_for_a_gpu_is_told_at_once(host, cpu_build):
-    """Each question is asked in a fork, which ends without exit handlers. In a REPL, the warning is its own."""
+def test_each_way_of_asking_for_a_gpu_is_refused_at_once(host, cpu_build):
+    """Each question is asked in a fork, which ends without exit handlers. In a REPL, the refusal is raised."""
     script = host.script("""
         import os, sys, torch
         from torch.cuda import is_available
@@ -33,7 +33,11 @@ def test_each_way_of_asking_for_a_gpu_is_told_at_once(host, cpu_build):
         sys.ps1, sys.stderr = ">>>", sys.stdout
         for ask in (int, hides_them, is_available, torch.cuda.device_count, torch.accelerator.is_available, tries):
             if not os.fork():
-                ask(), ask()
+                for _ in range(2):
+                    try:
+                        ask()
+                    except RuntimeError as error:
+                        print(error)
                 os._exit(0)
             os.wait()
             print("next")
@@ -50,26 +54,45 @@ def test_each_way_of_asking_for_a_gpu_is_told_at_once(host, cpu_build):
     ]
 
 
-def test_the_warning_comes_once_with_its_cause_while_the_job_runs(host, cpu_build):
+def test_a_script_that_would_fall_back_is_stopped_with_the_cause(host, cpu_build):
     script = host.script("""
-        import os, time, torch
-        compiled = torch.compile(lambda x: x + torch.cuda.is_available(), backend="eager", fullgraph=True)
-        assert compiled(torch.ones(1)) == 1
-        print(torch.cuda.is_available(), "asked")
-        while not os.path.exists("stop"): time.sleep(0.05)
+        import torch
+        try:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        finally:
+            print("training")
     """)
-    job = host.start("run", "--gpus", "2", script).expect("asked").expect(NO_USE)
-    (host.folder / "stop").touch()
-    assert job.finish() == 0
-    assert job.err.count("gpupin: ") == 2, job.err  # the summary, and no advice about unused GPUs
-    assert "is built without CUDA" in job.err
+    stderr = host.refusal("run", "--retries=1", script, status=1)
+    assert stderr.count(NO_USE) == 1
+    assert all(text in stderr for text in ("is built without CUDA", "at script.py:4", "try: --cpu"))
+    assert host.states() == ["failed"]
 
 
-def test_a_script_that_never_asks_is_told_at_its_end_and_so_is_one_that_pins(host, cpu_build):
+def test_a_torch_that_only_helps_another_library_goes_on(host, cpu_build):
+    script = host.script(f"""
+        import torch
+        torch.manual_seed(0)
+        weight = torch.ones(1, requires_grad=True)
+        for batch in torch.utils.data.DataLoader([1.0], pin_memory=True):
+            (weight * batch).backward()
+            torch.optim.Adam([weight]).step()
+        compiled = torch.compile(lambda x: x + torch.cuda.is_available(), backend="eager", fullgraph=True)
+        {START_CUDA}
+        print(torch.cuda.is_available(), compiled(torch.ones(1)).item())
+    """)
+    assert host.with_cuda_driver().gpupin("run", script).stdout == "False 1.0\n"
+
+
+def test_a_shell_to_type_in_outlives_the_python_that_is_stopped(host, cpu_build):
+    typed = "python -c 'import torch; torch.cuda.is_available()'; echo status $?"
+    result = host.gpupin("run", "bash", "--norc", stdin=typed)
+    assert result.stdout == "status 1\n" and NO_USE in result.stderr
+
+
+def test_a_script_that_never_asks_is_told_at_its_end_and_one_that_pins_raises(host, cpu_build):
     assert NO_USE in host.gpupin("run", host.script("import torch")).stderr
-    assert (
-        NO_USE in host.python("import gpupin; gpupin.pin(); import torch; torch.cuda.is_available()").stderr
-    )
+    pins = "import gpupin; gpupin.pin(); import torch; torch.cuda.is_available()"
+    assert NO_USE in host.python(pins, status=1).stderr
 
 
 # Enough of a CUDA build for this hook. Its runtime finds as many GPUs as FOUND says.
@@ -77,7 +100,7 @@ CUDA_BUILD = """
 import os, types
 __version__, version = "2.9.0", types.SimpleNamespace(cuda=os.environ["BUILT_FOR"])
 _C = types.SimpleNamespace(_cuda_getDeviceCount=lambda: int(os.environ["FOUND"]), _cuda_init=lambda: None)
-_utils = None
+_utils, distributed = None, types.SimpleNamespace(is_available=bool)
 """
 
 
@@ -95,7 +118,7 @@ def test_a_cuda_build_that_finds_no_gpu_is_told_why(host, built_for, found, driv
     if driver:
         host.with_cuda_driver()
     script = host.script("import torch; torch._C._cuda_getDeviceCount(); torch._C._cuda_init()")
-    stderr = host.gpupin("run", script, BUILT_FOR=built_for, FOUND=found).stderr
+    stderr = host.gpupin("run", script, BUILT_FOR=built_for, FOUND=found, status=1 if cause else 0).stderr
     assert cause in stderr if cause else NO_USE not in stderr
 
 

@@ -41,9 +41,10 @@ def test_a_peer_that_never_arrives(host, node, words):
     with reserve_port() as port:
         master = f"127.0.0.1:{port.getsockname()[1]}"
         options = ["--cpu", "--nodes", "2", "--node-rank", node, "--master", master, "--peer-timeout", "1s"]
-        stderr = host.gpupin("launch", *options, script, status=1).stderr
-    assert f"{words} {master} within 1s" in stderr
-    assert "most likely" in stderr
+        stderr = host.gpupin("launch", *options, "--independent", script, status=1).stderr
+        at_the_meeting = host.refusal("launch", *options, script)
+    assert f"{words} {master} within 1s" in stderr and f"{master} within 1s" in at_the_meeting
+    assert "most likely" in stderr and "most likely" in at_the_meeting
 
 
 @pytest.mark.parametrize(

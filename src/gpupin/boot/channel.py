@@ -92,9 +92,11 @@ def warn(summary: str, evidence: "Sequence[str]" = (), fixes: "Sequence[str]" = 
 def stop(summary: str, evidence: "Sequence[str]" = (), fixes: "Sequence[str]" = ()) -> "NoReturn":
     """End the job, since an exception could be swallowed or end only one thread.
 
-    It raises instead where there is no keeper, and in a notebook's cell. Under a notebook it ends only this process.
+    It raises instead where there is no keeper, and in a notebook's cell. Under a notebook, or in a job that is
+    a shell to type in, it ends only this process.
     """
     from gpupin.boot import interactive
+    from gpupin.boot.job_info import read_job_info
     from gpupin.errors import GpupinError
     from gpupin.text import say
 
@@ -105,7 +107,9 @@ def stop(summary: str, evidence: "Sequence[str]" = (), fixes: "Sequence[str]" = 
         except (OSError, ValueError, AttributeError):
             pass
     if not interactive.has_prompt():
-        if variables.CHANNEL in os.environ and interactive.under_notebook(os.getpid()):
+        job = read_job_info()
+        in_shell = job is not None and "shell" in job.flags
+        if variables.CHANNEL in os.environ and (in_shell or interactive.under_notebook(os.getpid())):
             say(str(error))
             os._exit(1)
         if tell(STOP, encode_error(error)):

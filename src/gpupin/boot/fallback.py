@@ -1,4 +1,4 @@
-"""Warn when a job has GPUs and its torch cannot use them, since most scripts then go on with the CPU."""
+"""Stop a job that has GPUs which its torch cannot use, since most scripts would hold them and go on with the CPU."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import atexit
 import ctypes
 import os
 import sys
+import traceback
 from typing import Any
 
 from gpupin import variables
 from gpupin.boot import channel, libcuda, torch_compat
+from gpupin.boot.callsite import calling_line
+from gpupin.boot.job_info import read_job_info
 from gpupin.boot.patching import around
 from gpupin.boot.startup import attempt
 from gpupin.mask import names_uuids, read_mask
@@ -21,7 +24,14 @@ _DOCTOR = "`gpupin doctor`, in the same shell, job or container"
 _NOT_INITIALIZED = 3
 _MISMATCHES = (803, 804)  # CUDA_ERROR_SYSTEM_DRIVER_MISMATCH and CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE
 
-_watching = _warned = False
+_FORKED = "this process was forked after CUDA had started"
+_ANSWERING = (
+    "gpupin.boot.",
+    "torch.cuda.",
+    "torch.accelerator.",
+)  # the modules between a question and this hook
+
+_watching = _told = False
 
 
 def watch(job: object = None) -> None:
@@ -33,40 +43,64 @@ def watch(job: object = None) -> None:
     for owner, name in torch_compat.questions_about_gpus():
         around(owner, name)(_check_answer)
     if not torch_compat.has_cuda_build():
-        atexit.register(_check_at_exit)
+        atexit.register(attempt, "CPU fallback", _check_at_exit)
 
 
 def _check_answer(original: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         answer = original(*args, **kwargs)
     except (RuntimeError, AssertionError):
-        attempt("CPU fallback", _warn)
+        attempt("CPU fallback", _refuse)
         raise
-    if not _warned and not answer and not torch_compat.compiling_test()():
-        attempt("CPU fallback", _warn_unless_a_gpu_shows)
+    if not _told and not answer and not torch_compat.compiling_test()():
+        attempt("CPU fallback", _refuse_unless_a_gpu_shows)
     return answer
 
 
-def _warn_unless_a_gpu_shows() -> None:
-    if not torch_compat.counts_a_gpu():
-        _warn()
+def _refuse_unless_a_gpu_shows() -> None:
+    if not _is_torchs_own_question() and not torch_compat.counts_a_gpu():
+        _refuse()
+
+
+def _is_torchs_own_question() -> bool:
+    """torch asks whenever it seeds, loads batches or steps an optimizer, also for a script that wants no GPU."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = f"{frame.f_globals.get('__name__')}."
+        if not module.startswith(_ANSWERING):
+            return module.startswith("torch.")
+    return False
+
+
+def _refuse() -> None:
+    global _told
+    if _told or _script_hid_them():
+        return
+    # JAX may be at work on the GPUs beside a torch that only loads data. So may the parent of a forked worker.
+    is_used = libcuda.has_started() and not torch_compat.has_cuda_build()
+    cause, fix = _cause()
+    _told = True
+    if is_used or cause == _FORKED:
+        channel.warn(channel.NO_USE_OF_GPUS, [cause], [fix])
+        return
+    fixes = [fix, "--cpu, if the CPU is what you meant"]
+    if read_job_info():
+        fixes.append("--no-hooks, if only another library or program is to use the GPUs")
+    channel.stop(channel.NO_USE_OF_GPUS, [cause, f"at {calling_line()}"], fixes)
 
 
 def _check_at_exit() -> None:
     """The script never asked. That is no fault if another library has used the GPUs, as JAX may beside a DataLoader."""
     is_worker = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].current_process().daemon
-    if not torch_compat.has_cuda_build() and not libcuda.has_started() and not is_worker:
-        attempt("CPU fallback", _warn)
+    if not (
+        _told or torch_compat.has_cuda_build() or libcuda.has_started() or is_worker or _script_hid_them()
+    ):
+        cause, fix = _cause()
+        channel.warn(channel.NO_USE_OF_GPUS, [cause], [fix, "--cpu, if the CPU is what you meant"])
 
 
-def _warn() -> None:
-    global _warned
+def _script_hid_them() -> bool:
     mask = os.environ.get(variables.MASK, "0")
-    if _warned or not (names_uuids(mask) or read_mask(mask, [""] * 1024).positions):  # the script hid them
-        return
-    _warned = True
-    cause, fix = _cause()
-    channel.warn(channel.NO_USE_OF_GPUS, [cause], [fix, "--cpu, if the CPU is what you meant"])
+    return not (names_uuids(mask) or read_mask(mask, [""] * 1024).positions)
 
 
 def _cause() -> tuple[str, str]:
@@ -88,7 +122,7 @@ def _cause() -> tuple[str, str]:
         return f"{build} needs CUDA {torch.version.cuda}, and the driver offers {major}.{minor}", _OTHER_BUILD
     status = driver.cuInit(0)
     if status == _NOT_INITIALIZED:
-        return "this process was forked after CUDA had started", "multiprocessing's `spawn` start method"
+        return _FORKED, "multiprocessing's `spawn` start method"
     if status in _MISMATCHES:
         return (
             f"the kernel's driver does not match its libraries (error {status})",

@@ -1,7 +1,4 @@
-"""What the launcher tells each process about its job, as the text of one variable.
-
-Other releases of gpupin read that text too, so its keys and their meanings must not change.
-"""
+"""What the launcher tells each process about its job, as the text of one variable."""
 
 import os
 
@@ -15,8 +12,8 @@ if TYPE_CHECKING:
 class JobInfo:
     """`numbers` and `uuids` are the job's GPUs on this machine. `rank` is None under `gpupin run`.
 
-    `flags` holds any of `hooks`, `isolate`, `independent`, `remap`, `loopback` (all ranks are on this machine) and
-    `by_uuid` (the mask has UUIDs). `local_rank` is the position of the rank's GPU in `numbers`.
+    `flags` holds any of `hooks`, `isolate`, `independent`, `remap`, `shell` (the command is a shell to type in) and
+    `by_uuid` (the mask has UUIDs). `local_rank` is the position of the rank's GPU in `numbers`. `port` is the master's.
     """
 
     def __init__(
@@ -30,10 +27,11 @@ class JobInfo:
         world_size: int = 1,
         nodes: int = 1,
         peer_timeout: float = 0,
+        port: int = 0,
     ) -> None:
         self.numbers, self.uuids, self.flags, self.guards = numbers, uuids, flags, guards
         self.rank, self.local_rank, self.world_size = rank, local_rank, world_size
-        self.nodes, self.peer_timeout = nodes, peer_timeout
+        self.nodes, self.peer_timeout, self.port = nodes, peer_timeout, port
         self.is_rank = rank is not None
         self.hooks = "hooks" in flags
         self.isolate = "isolate" in flags
@@ -51,6 +49,7 @@ class JobInfo:
     def encode(self, env: "Mapping[str, str]") -> str:
         lists = {"numbers": self.numbers, "uuids": self.uuids, "flags": self.flags, "guards": self.guards}
         fields = [f"{name}={','.join(items)}" for name, items in lists.items() if items]
+        fields.append(f"port={self.port}")
         if self.nodes > 1:
             fields.append(f"nodes={self.nodes} peer_timeout={self.peer_timeout}")
         if self.is_rank:
@@ -71,7 +70,7 @@ class JobInfo:
             int(fields.get("world_size", 1)),
             int(fields.get("nodes", 1)),
         )
-        return cls(*lists, rank, *counts, float(fields.get("peer_timeout", 0)))
+        return cls(*lists, rank, *counts, float(fields.get("peer_timeout", 0)), int(fields.get("port", 0)))
 
 
 def read_job_info(env: "Mapping[str, str]" = os.environ) -> "JobInfo | None":

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SITE = os.path.join(os.path.dirname(__file__), "site")
 SITE_ENDING = "gpupin/boot/site"  # the same in every release
+_TORCHRUN = "torch.distributed.launcher.api"
 
 
 def _must_bind(job: JobInfo) -> bool:
@@ -50,10 +51,11 @@ HOOKS: "tuple[tuple[str, Callable[[JobInfo], object], str | None, str], ...]" = 
     ("usage", lambda job: not job.is_rank and len(job.uuids) > 1, "torch", "cuda.report_usage"),
     ("bind", _must_bind, "torch", "cuda.bind"),
     ("load", lambda job: job.is_rank and job.uuids, "torch", "cuda.load_on_own_gpu"),
-    ("loopback", lambda job: "loopback" in job.flags, "torch", "store.listen_on_loopback"),
+    ("loopback", lambda job: True, "torch", "store.listen_on_own_address"),
+    ("loopback", lambda job: not job.is_rank, _TORCHRUN, "store.keep_lone_torchrun_local"),
     ("peer timeout", lambda job: job.nodes > 1, "torch", "store.limit_wait_for_peers"),
     ("DataParallel", lambda job: job.world_size > 1, "torch", "wrong_verb.refuse_data_parallel"),
-    ("launcher", lambda job: job.is_rank, "torch.distributed.launcher.api", "wrong_verb.refuse_launchers"),
+    ("launcher", lambda job: job.is_rank, _TORCHRUN, "wrong_verb.refuse_launchers"),
     ("process group", _must_join, "torch", "wrong_verb.refuse_other_groups"),
     ("optimizer", _trains_together, "torch", "wrong_verb.refuse_lone_steps"),
     ("drift", _trains_together, "torch", "drift.watch"),

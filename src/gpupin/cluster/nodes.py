@@ -51,4 +51,4 @@ def task_group(
         example = f"--nodes {nodes} --node-rank 0 --master node0:29500, and the same with rank 1 on the next"
         raise bad_usage(f"{nodes} nodes each need --node-rank and --master", example)
     task = Rank(node_rank, 0, nodes, 1, node_rank, nodes, *master)
-    return TaskGroup(task, f"{master[0].replace(':', '_')[:100]}-{master[1]}")
+    return TaskGroup(task, f"{master[0].replace(':', '_')[:100]}-{master[1]}", started_apart=True)

@@ -25,6 +25,8 @@ class TaskGroup(NamedTuple):
     unbind: str | None = None
     # If the launcher lets the other tasks run on when one fails, this ends them.
     end_tasks: Callable[[], None] | None = None
+    # No launcher has started the tasks together, so a task of another job may have been given the same master.
+    started_apart: bool = False
 
     @property
     def one_for_each_node(self) -> bool:

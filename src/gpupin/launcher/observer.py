@@ -106,12 +106,12 @@ class Observer:
             )
 
     def _advice_on_unused_gpus(self) -> str:
-        """`launch` starts the whole command once for each GPU, so a pool or a notebook would do all its work twice."""
+        """`launch` starts the whole command once for each GPU, so it would have most scripts do their work twice."""
         from gpupin.boot.interactive import is_notebook
 
         if self._is_pool or self._started_cuda > 1 or is_notebook(self._plan.job.command):
             return "ask for fewer, or let each worker or kernel take its own with `gpupin.pin()`"
-        return "to start a process for each GPU, use `gpupin launch`"
+        return "ask for fewer, or make the script divide its work, as `gpupin.shard` does with a loader's batches"
 
     def _compare_ranks(self, checksums: str) -> None:
         from gpupin.launcher.drift import DriftCheck  # only a job that trains on several ranks needs it

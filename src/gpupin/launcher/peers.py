@@ -1,4 +1,4 @@
-"""Keep the tasks of one job in step, so that they restart together and judge a stall by all their output.
+"""Keep the tasks of one job in step, so that no stranger joins them, and they restart and judge a stall together.
 
 Before each attempt, task 0 listens on the master's port until all others have connected. It then stops listening, and
 rank 0's store takes the port over, so a job needs no second port. The connections last for that attempt. Each message
@@ -10,14 +10,15 @@ import struct
 import time
 from contextlib import suppress
 
+from gpupin.boot import addresses
 from gpupin.cluster.torchrun import Rank
 from gpupin.errors import GpupinError
 from gpupin.launcher.outcome import Ending, Outcome
 from gpupin.text import listed
 from gpupin.units import format_duration
 
-_GREETING = b"gpupin peers 1\n"
-_HELLO = struct.Struct("!II")  # a task's number, and how often the job has been restarted
+_GREETING = b"gpupin peers 2\n"
+_HELLO = struct.Struct("!II128s")  # a task's number, how often the job has been restarted, and its run id
 # How a task's attempt ended, from best to worst. After FINAL nobody restarts. A closed connection means FAILED.
 _ENDS = DONE, FAILED, FINAL = b"d", b"f", b"x"
 _WROTE, _FAILING = b".", b"!"
@@ -28,8 +29,9 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEP
 
 
 class Peers:
-    def __init__(self, task: Rank, timeout: float) -> None:
+    def __init__(self, task: Rank, timeout: float, run_id: str = "") -> None:
         self._task = task
+        self._run_id = run_id
         self._timeout = timeout
         self._ends: dict[
             socket.socket, bytes | None
@@ -51,6 +53,17 @@ class Peers:
                 line.setsockopt(socket.IPPROTO_TCP, option, value)
         self._ends, self.has_failed = dict.fromkeys(lines), False
         return restarts
+
+    def meet(self) -> Rank:
+        """Wait for all tasks, and part again. On task 0, the result names the master as the others have reached it."""
+        task = self._task
+        self.gather(0)
+        reached = {line.getsockname()[0].removeprefix("::ffff:") for line in self._ends}
+        for line in self._ends:
+            line.close()
+        if task.rank == 0 and len(reached) == 1 and self._own_address() is None:
+            return task._replace(master_addr=reached.pop())
+        return task
 
     def exchange(self, wrote: bool) -> bool:
         """Tell the others whether this task's ranks have written, and return whether any task's have."""
@@ -120,25 +133,44 @@ class Peers:
                     line, _ = server.accept()
                     line.settimeout(_PATIENCE)
                     line.sendall(_GREETING)
-                    number, theirs = _HELLO.unpack(line.recv(_HELLO.size, socket.MSG_WAITALL))
-                    if 0 < number < self._task.world_size:
+                    number, theirs, run_id = _hear_hello(line)
+                    if run_id != self._run_id:
+                        self._turn_away(line, run_id, has_begun=restarts > 0)
+                    elif 0 < number < self._task.world_size:
                         lines[number], restarts = line, max(restarts, theirs)
                         missing.discard(number)
         for line in lines.values():
             with suppress(OSError):
-                line.sendall(_HELLO.pack(0, restarts))
+                self._say_hello(line, restarts)
         return list(lines.values()), restarts
+
+    def _turn_away(self, line: socket.socket, run_id: str, *, has_begun: bool) -> None:
+        """Before the first attempt, either of the two may be the mistake, so both end. Later only the stranger does."""
+        with line, suppress(OSError):
+            self._say_hello(line, 0)
+        if not has_begun:
+            raise self._other_run(run_id)
+
+    def _say_hello(self, line: socket.socket, restarts: int) -> None:
+        line.sendall(_HELLO.pack(self._task.rank, restarts, self._run_id.encode()))
+
+    def _other_run(self, run_id: str) -> GpupinError:
+        place = f"{self._task.master_addr}:{self._task.master_port}"
+        return GpupinError(
+            f"this node's run is {self._run_id}, but a node of the run {run_id} uses {place} too",
+            fixes=[
+                "the same --run-id and --master on every node of a job",
+                "another port in --master, for another job",
+            ],
+        )
+
+    def _own_address(self) -> str | None:
+        return addresses.own_address(self._task.master_addr, one_machine=self._task.nodes == 1)
 
     def _listen(self) -> socket.socket:
         task = self._task
         try:
-            if task.nodes == 1:
-                return socket.create_server((task.master_addr, task.master_port))
-            if socket.has_dualstack_ipv6():
-                return socket.create_server(
-                    ("", task.master_port), family=socket.AF_INET6, dualstack_ipv6=True
-                )
-            return socket.create_server(("", task.master_port))
+            return addresses.listen(self._own_address(), task.master_port)
         except OSError as error:
             summary = f"cannot wait for the other tasks on port {task.master_port}: {error.strerror}"
             raise GpupinError(summary, fixes=["another port in --master"]) from None
@@ -149,14 +181,26 @@ class Peers:
                 line = socket.create_connection((self._task.master_addr, self._task.master_port), _PATIENCE)
                 # Task 0 speaks first, because the store of the last attempt may still have the port.
                 if line.recv(len(_GREETING), socket.MSG_WAITALL) == _GREETING:
-                    line.sendall(_HELLO.pack(self._task.rank, restarts))
+                    self._say_hello(line, restarts)
                     line.settimeout(left)
-                    return [line], _HELLO.unpack(line.recv(_HELLO.size, socket.MSG_WAITALL))[1]
+                    _, restarts, run_id = _hear_hello(line)
+                    if run_id != self._run_id:
+                        raise self._other_run(run_id)
+                    return [line], restarts
                 line.close()
             time.sleep(5 * _PAUSE)
         raise self._timed_out("the job's tasks did not all meet at")
 
     def _timed_out(self, what: str) -> GpupinError:
         place = f"{self._task.master_addr}:{self._task.master_port}"
-        fixes = ["the same --retries and --stall on every node", "a longer --peer-timeout"]
-        return GpupinError(f"{what} {place} within {format_duration(self._timeout)}", fixes=fixes)
+        cause = "most likely a node has not started, a firewall blocks the port, or the nodes mean different addresses"
+        fixes = [
+            "the same options on every node, with an address in --master that all can reach",
+            "a longer --peer-timeout, if a node is only slow to start",
+        ]
+        return GpupinError(f"{what} {place} within {format_duration(self._timeout)}", [cause], fixes)
+
+
+def _hear_hello(line: socket.socket) -> tuple[int, int, str]:
+    number, restarts, run_id = _HELLO.unpack(line.recv(_HELLO.size, socket.MSG_WAITALL))
+    return number, restarts, run_id.rstrip(b"\0").decode(errors="replace")

@@ -28,8 +28,9 @@ def planned(
 ) -> Iterator[tuple[Plan, Hold | None]]:
     """Yield the plan, and hold its GPUs and port until the block ends. Without a request, the job gets no GPUs."""
     program, group, is_rank = command.program_name(job.command), job.group, bool(current_rank(env))
+    is_shell = command.is_shell(job.command)
     claim = partial(acquire, env=env, run_id=job.run_id, program=program, dry_run=dry_run)
-    claim = partial(claim, shell=command.is_shell(job.command), queueing=queueing)
+    claim = partial(claim, shell=is_shell, queueing=queueing)
     for warning in wrappers.warnings(job.command) if request else ():
         say(printable(warning))
     slots: list[RankSlot] = []
@@ -48,6 +49,7 @@ def planned(
 
         port = held.enter_context(host.reserve_port()).getsockname()[1]
         given = Resources(acquired.gpus, acquired.machine, acquired.claims, port, host.usable_cores())
+        given = given._replace(is_shell=is_shell)
         if not job.as_ranks:
             yield plan_run(job, given, env), acquired.hold
             return
@@ -57,6 +59,14 @@ def planned(
         slots = slots or ranks_of_node(task, [job.ranks or len(given.gpus) or 1] * task.nodes)
         if len(slots) > 1:
             command.check_for_several_ranks(job.command)
+        # With --retries or --stall, the nodes meet before each attempt instead.
+        if group and group.started_apart and not (dry_run or job.independent or job.retries or job.stall):
+            from gpupin.launcher.peers import Peers
+
+            if queueing:
+                queueing.queued()  # so that --detach returns, and the user can start the next node
+            master = Peers(task, job.peer_timeout, job.run_id).meet().master_addr
+            slots = [slot._replace(rank=slot.rank._replace(master_addr=master)) for slot in slots]
         if task.local_world_size == 1:  # some NCCL releases go wrong in any order but the ascending one
             given = given._replace(gpus=bus_order(given.gpus))
         if task.nodes > 1:

@@ -79,6 +79,7 @@ class Resources(NamedTuple):
     port: int = 0
     cores: int = 1
     interface: str | None = None  # the network interface for gloo, if gloo would pick a wrong one
+    is_shell: bool = False  # whether the command is a shell for its user to type in
 
 
 def gpu_variables(gpus: Sequence[Gpu], given: Resources, env: Mapping[str, str]) -> dict[str, str]:
@@ -107,15 +108,16 @@ def _job_variables(
         "isolate": job.isolate,
         "independent": job.independent,
         "remap": job.remap,
-        "loopback": rank is not None and _is_local(rank),
+        "shell": given.is_shell,
         "by_uuid": _by_uuid(given, env),
     }
     numbers, uuids = [gpu.number for gpu in given.gpus], [gpu.uuid for gpu in given.gpus]
     of_job = numbers, uuids, [name for name, on in flags.items() if on], job.guards
     if rank:
-        info = JobInfo(*of_job, rank.rank, rank.local_rank, rank.world_size, rank.nodes, job.peer_timeout)
+        of_rank = rank.rank, rank.local_rank, rank.world_size, rank.nodes
+        info = JobInfo(*of_job, *of_rank, job.peer_timeout, rank.master_port)
     else:
-        info = JobInfo(*of_job)
+        info = JobInfo(*of_job, port=given.port)
     added = {variables.RUN_ID: job.run_id, variables.JOB_INFO: info.encode(env)}
     if job.hooks or job.guards:
         added[variables.PYTHON_PATH] = python_path(env.get(variables.PYTHON_PATH))
