@@ -30,6 +30,7 @@ from gpupin.placement.acquire import acquire
 from gpupin.placement.folder import Hold
 from gpupin.placement.plan import Resources, gpu_variables
 from gpupin.placement.request import Request, make_request
+from gpupin.placement.sockets import withdraw
 from gpupin.placement.tasks import acquire_for_task
 from gpupin.text import printable, say
 
@@ -77,6 +78,8 @@ class PinnedGpus(list[PinnedGpu]):
             with _lock:
                 self._pin.scoped |= self._is_new
                 self._pin.blocks += 1
+                if self._pin.scoped and self._pin.pid == os.getpid():
+                    withdraw(_kept)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -93,6 +96,7 @@ class PinnedGpus(list[PinnedGpu]):
 _current: _Pin | None = None
 _lock = threading.RLock()
 _marks: dict[tuple[str, str], list[socket.socket]] = {}  # this process's, by their kind and GPU
+_kept: list[socket.socket] = []  # in a pool's worker, the marks of a claim that no block will end
 
 
 def pin(
@@ -136,7 +140,6 @@ def _pin(request: Request, *, quiet: bool) -> PinnedGpus:
     if not bound_to:
         _check_not_too_late()
     activate()  # this turns the simulator on in a process that gpupin did not start
-    pool_worker.watch_for_idleness(_rest)
     chosen = _choose(request, bound_to)
     env[variables.PINNED] = signature
     when_imported("torch", lambda _: attempt("device count", _recount_devices))
@@ -199,13 +202,6 @@ def _end(pin: _Pin) -> None:
         _current = None
 
 
-def _rest() -> list[str]:
-    """In a pool's worker that has no task: return the UUIDs of the GPUs that it still claims."""
-    _free_cached_memory()
-    pin = _own_pin()
-    return [gpu.uuid for gpu in pin.gpus] if pin and not pin.ended else []
-
-
 def _torch_uses_cuda() -> bool:
     return "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized()
 
@@ -232,6 +228,7 @@ def _choose(request: Request, bound_to: Sequence[str]) -> dict[int, Gpu]:
     global _current
     env = unpinned_environment()
     old = own.hold if (own := _own_pin()) and not own.ended else None
+    withdraw(_kept)
     program = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
     if (group := find_task_group(env)) and not group.one_for_each_node:
         run_id = group.run_id
@@ -262,6 +259,8 @@ def _choose(request: Request, bound_to: Sequence[str]) -> dict[int, Gpu]:
     _current = _Pin(os.getpid(), before, gpus, mask, acquired.hold, request, threading.get_ident())
     if acquired.hold:
         acquired.hold.keep_in_background()
+        if pool_worker.lasts_as_long_as_its_pool():
+            _kept.extend(leftovers.publish(leftovers.KEPT, [gpu.uuid for gpu in gpus]))
     return chosen
 
 
@@ -322,6 +321,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()  # another thread may have held it
     _marks.clear()
+    _kept.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+import yaml
 from services import expanded, run_pods, scheduled_pods
 from support import AWKWARD, TRAIN_SHARDED, eventually, trained_together
 
@@ -58,3 +60,45 @@ def test_pods_are_scheduled_train_together_and_take_their_service_along(host, ku
     eventually(lambda: len(json.loads(kubectl("get", "pods", "-o", "json"))["items"]) == 3)
     fail(other)
     eventually(lambda: '"reason": "PodFailurePolicy"' in kubectl("get", "job", "train", "-o", "json"))
+
+
+def test_a_lone_pod_on_a_dead_node_is_replaced(host, kubectl):
+    """No kubelet confirms the pod's end here, which is just how a dead node behaves."""
+
+    def pods():
+        return json.loads(kubectl("get", "pods", "-o", "json"))["items"]
+
+    host.gpupin("submit", "k8s", "--image=a", "--retries=2", "true")
+    (first,) = eventually(lambda: [pod for pod in pods() if "nodeName" in pod["spec"]])
+    kubectl("delete", "pod", first["metadata"]["name"], "--wait=false")
+    (second,) = eventually(lambda: [pod for pod in pods() if "deletionTimestamp" not in pod["metadata"]])
+    (failures,) = (entry for entry in second["spec"]["containers"][0]["env"] if "FAILURES" in entry["name"])
+    assert (
+        second["metadata"]["annotations"][failures["valueFrom"]["fieldRef"]["fieldPath"].split("'")[1]] == "1"
+    )
+
+
+def start_pod(host, *words, failures="0"):
+    printed = host.gpupin("submit", "k8s", "--print", "--image=a", *words).stdout
+    pod = yaml.safe_load(printed)["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    env = {entry["name"]: entry.get("value", failures) for entry in container.get("env", ())}
+    env["JOB_COMPLETION_INDEX"] = "0"
+    return pod, host.spawn(*container["command"], *map(expanded, container["args"]), env=env)
+
+
+@pytest.mark.parametrize("options", [[], ["--retries=2"], ["--once"]])
+def test_an_evicted_pod_gets_its_grace_and_does_not_succeed(host, options):
+    saves = "trap 'echo saved; exit 0' TERM; echo ready; while :; do sleep 0.1; done"
+    pod, job = start_pod(host, "--grace=5m", *options, "sh", "-c", saves)
+    job.expect("ready").terminate()
+    assert (job.finish(), job.out) == (143, "ready\nsaved\n")
+    assert pod["terminationGracePeriodSeconds"] == 310
+
+
+def test_a_replacement_waits_for_the_old_pods_checkpoint_and_knows_its_count(host):
+    _, job = start_pod(
+        host, "--retries=2", "--grace=0s", "printenv", "TORCHELASTIC_RESTART_COUNT", failures="2"
+    )
+    assert job.expect("may still be saving").out == ""
+    assert (job.finish(), job.out) == (0, "2\n")

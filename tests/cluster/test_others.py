@@ -1,5 +1,8 @@
 """MPI, Kubeflow, nodes numbered by hand, and what `submit` refuses."""
 
+import json
+import os
+
 import pytest
 from services import needs
 from support import TRAIN_SHARDED, trained_together
@@ -14,6 +17,40 @@ def test_under_a_real_mpirun(host, mpirun):
         *mpirun.split(), "-n", "2", "gpupin", "launch", "--simulate", "8", "--on", "6,7", TRAIN_SHARDED
     )
     assert trained_together(result.stdout, 2) == [("6,7", "cuda:0"), ("6,7", "cuda:1")]
+
+
+# In place of ssh or the scheduler's remote start, which gives MPICH's proxy the variables of its own node.
+REMOTE_START = """#!/bin/sh
+while [ "$1" != second ]; do shift; done
+shift
+unset CUDA_VISIBLE_DEVICES
+env $OF_SECOND_NODE sh -c "$*"
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "planned"),
+    [("2,3", "6,7", "6,7"), ("2,3", None, None), ("0,1,2,3,4,5,6,7", None, "0,1,2,3,4,5,6,7")],
+)
+def test_mpich_does_not_carry_the_first_nodes_mask_to_the_others(host, first, second, planned):
+    needs("mpirun.mpich")
+    os.chmod(start := host.script(REMOTE_START, "remote-start"), 0o755)
+    mpiexec = (
+        f"mpirun.mpich -launcher rsh -launcher-exec {start} -localhost 127.0.0.1 -hosts 127.0.0.1,second"
+    )
+    env = {"LSB_JOBID": "7", "LSB_MCPU_HOSTS": "127.0.0.1 1 second 1", "CUDA_VISIBLE_DEVICES": first}
+    env["OF_SECOND_NODE"] = f"CUDA_VISIBLE_DEVICES={second}" if second else ""
+    command = (
+        "gpupin launch --dry-run --json --master 127.0.0.1:1 true > plan$PMI_RANK 2> errors$PMI_RANK; true"
+    )
+    host.call(*mpiexec.split(), "-n", "2", "-ppn", "1", "sh", "-c", command, **env)
+
+    def mask(rank):
+        text = (host.folder / f"plan{rank}").read_text()
+        return json.loads(text)["ranks"][0]["env"]["CUDA_VISIBLE_DEVICES"] if text else None
+
+    assert (mask(0), mask(1)) == (first, planned)
+    assert planned or "does not say which" in (host.folder / "errors1").read_text()
 
 
 def test_kubeflows_variables_need_no_options(host):

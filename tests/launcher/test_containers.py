@@ -67,6 +67,27 @@ def test_a_container_gets_exactly_the_jobs_gpus_or_its_own_choice_among_them(hos
     )
 
 
+@pytest.mark.parametrize(
+    ("platform", "machine", "gpu"), [("wsl", "gpu\nwddm 1\n" * 2, "1"), ("jetson", "jetson", "0")]
+)
+def test_a_container_gets_the_jobs_gpu_where_uuids_do_not_choose(host, engines, platform, machine, gpu):
+    host.script(" ".join(gpu["uuid"] for gpu in host.has(machine).gpus()), "uuids")
+    for line in (
+        "docker run --gpus all",
+        "docker run --runtime nvidia",
+        "podman run",
+        "docker run --privileged",
+        f"docker run --gpus all -e CUDA_VISIBLE_DEVICES={gpu}",
+    ):
+        result = host.gpupin("run", "--on", gpu, *line.split(), "image", FAKE_PLATFORM=platform)
+        assert result.stdout == f"GPUs: {gpu}\n", line
+
+
+def test_a_jetsons_mask_is_never_its_uuid(host):
+    host.has("jetson").script("", "control")  # as an MPS daemon leaves it, after which masks have UUIDs
+    assert host.mask(CUDA_MPS_PIPE_DIRECTORY=str(host.folder)) == "0"
+
+
 def test_it_says_what_it_added_and_a_dry_run_shows_it(host, engines):
     uuid, words = host.gpus()[2]["uuid"], ["docker", "run", "--gpus", "all", "image"]
     stderr = host.gpupin("run", *words).stderr

@@ -8,7 +8,6 @@ import pytest
 # that GPU, under its own pid or, as in a container, under another.
 POOL = """
 import ctypes, fcntl, multiprocessing, os, sys, time, types, gpupin
-from concurrent.futures import ProcessPoolExecutor
 context = os.environ.get("CONTEXT")
 
 def open_context(gpu):
@@ -40,19 +39,15 @@ def in_a_block(_):
     with gpupin.pin(wait=True, quiet=True) as (gpu,):
         return work(gpu)
 
-def for_life(_):
-    return work(*gpupin.pin(wait=True, quiet=True))
-
 if __name__ == "__main__":
-    trial, fork = globals()[sys.argv[1]], multiprocessing.get_context("fork")
-    with fork.Pool(3) if sys.argv[2] == "Pool" else ProcessPoolExecutor(3, fork) as pool:
-        done = list(pool.map(trial, range(7), chunksize=1))
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        done = list(pool.map(in_a_block, range(7), chunksize=1))
     print(len(done), sorted({gpu for _, gpu in done}), len(set(done)) == len(dict(done)))
 """
 
 
-def run_pool(host, *arguments, machine="gpu\ngpu\n", **options):
-    return host.has(machine).with_cuda_driver().call(sys.executable, host.script(POOL), *arguments, **options)
+def run_pool(host, machine="gpu\ngpu\n", **options):
+    return host.has(machine).with_cuda_driver().call(sys.executable, host.script(POOL), **options)
 
 
 def test_a_block_ends_its_claim_and_puts_the_mask_back(host):
@@ -97,7 +92,7 @@ def test_after_cuda_has_started_a_later_block_waits_for_the_same_gpu(host):
 
 @pytest.mark.parametrize("context", ["listed", "hidden"])
 def test_leftover_contexts_do_not_block_siblings(host, context):
-    result = run_pool(host, "in_a_block", "Pool", CONTEXT=context)
+    result = run_pool(host, CONTEXT=context)
     assert result.stdout == "7 [0, 1] True\n"  # and no worker has changed its GPU
     assert "warning" not in result.stderr
 
@@ -113,17 +108,51 @@ def test_a_leftover_context_keeps_a_stranger_off(host):
     assert "none is idle" in host.call("sh", "-c", f"{ask}; exit $?", status=1).stderr
 
 
-@pytest.mark.parametrize("pool", ["Pool", "ProcessPoolExecutor"])
-def test_a_pool_whose_workers_pin_for_life_finishes(host, pool):
-    result = run_pool(host, "for_life", pool, CONTEXT="listed")
-    assert result.stdout == "7 [0, 1] True\n"
-    assert "from an idle worker" in result.stderr and "with gpupin.pin(wait=True)" in result.stderr
+FOR_LIFE = """
+import gpupin, multiprocessing, os, time
+from concurrent.futures import ProcessPoolExecutor
+def trial(seconds=0):
+    gpupin.pin(wait=True, quiet=True)
+    time.sleep(seconds)
+def once_both_have_begun(_):
+    open(f"{{os.getpid()}}.began", "w")
+    while sum(name.endswith(".began") for name in os.listdir()) < 2: time.sleep(0.05)
+    trial()
+fork = multiprocessing.get_context("fork")
+{}
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "fork.Pool(2, os.getpid).map(once_both_have_begun, range(2), 1)",
+        "list(ProcessPoolExecutor(2, fork).map(once_both_have_begun, range(2)))",
+    ],
+    ids=["Pool", "ProcessPoolExecutor"],
+)
+def test_a_task_never_takes_a_gpu_that_another_worker_holds_for_life(host, code):
+    stderr = host.has("gpu\n").python(FOR_LIFE.format(code), status=1).stderr
+    assert "other workers have pinned GPU 0" in stderr and "`with gpupin.pin(wait=True):`" in stderr
+
+
+def test_a_worker_that_can_get_its_turn_or_holds_up_no_task_waits(host):
+    """Each of the three pairs has a GPU of its own, which one of the pair holds for longer than a task would wait."""
+    code = """
+os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+renewed = fork.Pool(2, maxtasksperchild=1).map_async(trial, [8, 0], 1)
+os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+initialized = fork.Pool(2, trial)
+os.environ["CUDA_VISIBLE_DEVICES"] = "2"
+[fork.Process(target=trial, args=[8 * (n == 0)]).start() for n in range(2)]
+os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+renewed.get(), initialized.map(trial, [0, 0])
+"""
+    assert "Error" not in host.has("gpu\n" * 3).python(FOR_LIFE.format(code)).stderr
 
 
 def test_a_pool_that_cannot_finish_says_why(host):
-    stderr = run_pool(
-        host, "in_a_block", "Pool", machine="gpu\nmode exclusive\n", CONTEXT="listed", status=1
-    ).stderr
+    stderr = run_pool(host, machine="gpu\nmode exclusive\n", CONTEXT="listed", status=1).stderr
     assert "this task can never get one" in stderr and "maxtasksperchild=1" in stderr
 
 

@@ -1,7 +1,7 @@
 """Desktops, MPS servers and drivers that cannot tell: idle GPUs are usable, and real jobs still count."""
 
 import pytest
-from support import TESTBED
+from support import TESTBED, eventually
 
 SLURM_JOB = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1", "CUDA_VISIBLE_DEVICES": "0"}
 GEFORCE = "gpu\nname NVIDIA GeForce RTX 3060\ntotal 12GiB\n"
@@ -122,3 +122,13 @@ def test_among_equal_gpus_the_one_with_the_screen_comes_last(host, screen):
 
 def test_a_gpu_that_is_surely_idle_beats_a_guess(host):
     assert host.has(machine("grace-hopper", "gpu\n")).mask() == "1"
+
+
+@pytest.mark.parametrize("options", ["--on=6,7", "--on=0 --wait"])
+def test_a_job_that_runs_or_waits_leaves_the_other_gpus_asleep(host, options):
+    log = host.folder / "opened"
+    job = host.start("run", *options.split(), "sleep", "600", env={"FAKE_NVML_OPENED": str(log)})
+    job.expect("waiting for" if "--wait" in options else "cuda:0")
+    log.write_text("")
+    eventually(lambda: len(log.read_text().split()) > (14 if "--wait" in options else 6))
+    assert set(log.read_text().split()) == ({"0"} if "--wait" in options else {"6", "7"})

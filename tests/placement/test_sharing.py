@@ -83,10 +83,34 @@ def test_a_spare_gpu_is_taken_only_by_name(host, text):
     assert "keeps it spare" in host.refusal("run", "--gpus=2", "true")
 
 
-@pytest.mark.parametrize("text", ["spare = [", "per_user = 0", "spares = [0]", "spare = ['first']"])
-def test_a_mistake_in_the_agreements_warns_and_stops_no_job(host, text):
-    host.script(text, "gpupin.toml")
-    assert host.gpupin("run", "true").stderr.count("gpupin.toml") == 1
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (b"per_user = 1\nspare = [0]\nlimit: 4", "gpupin.toml:3: ignoring `limit: 4`, which is not TOML"),
+        (b"spare = [\nper_user = 1\nspare = 0", "gpupin.toml:1: ignoring `spare = [`"),
+        (b"[limits]\nper_user = 1\nspare = [\n  0,  # Ren\xe9's [desktop]\n]", "ignoring `[limits]`"),
+        (b"per_user = 1\nspare = [0, 'first']", "ignoring 'first' in spare"),
+        (b"per_user = 1\nspare = [0, 9]", "keeps GPU 9 spare, but there is no such GPU"),
+        (b"per_user = 1\nper_user = 2\nspare = [0]", "set twice, and 1 holds"),
+        (b"per_user = 0\nper_user = 1\nspare = [0]", "ignoring `per_user = 0`"),
+    ],
+)
+def test_a_mistake_in_the_agreements_is_named_and_lifts_no_other(host, text, named):
+    (host.has(idle_gpus(3)).folder / "gpupin.toml").write_bytes(text)
+    result = host.gpupin("run", "printenv", "CUDA_VISIBLE_DEVICES")
+    assert result.stdout == "1\n"
+    assert named in result.stderr and result.stderr.count("warning") == 1
+    assert "allows each user 1 GPU" in host.refusal("run", "--gpus=2", "true")
+
+
+def test_a_config_that_does_not_exist_is_named_and_the_machines_own_holds(host):
+    assert "cannot read typo.toml" in host.gpupin("run", "true", GPUPIN_CONFIG="typo.toml").stderr
+    script = f"""
+        from gpupin.placement import agreements
+        agreements._DEFAULT_PATH = {host.script("per_user = 3", "etc.toml")!r}
+        print(agreements.find_agreements({{"GPUPIN_CONFIG": "typo.toml"}}).per_user)
+    """
+    assert host.python(script).stdout == "3\n"
 
 
 def test_a_user_joins_the_card_of_their_own_shell_by_naming_it(host, user):

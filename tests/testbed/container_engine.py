@@ -16,6 +16,7 @@ from pathlib import Path
 IS_PODMAN = "podman" in sys.argv[0]
 STATE = Path(os.environ["FAKE_ENGINE"])
 MACHINE = (STATE / "uuids").read_text().split()
+PLATFORM = os.environ.get("FAKE_PLATFORM")  # wsl or jetson
 
 
 def fail(message):
@@ -30,6 +31,14 @@ def pick(names, among):
     return [known.get(name) or fail(f"unknown device {name}") for name in names]
 
 
+def of_toolkit(names, *, cdi=False):
+    if PLATFORM == "jetson" and set(names) - {"all", "0"}:
+        fail(f"unsupported device id: {names}")
+    if PLATFORM == "wsl" and cdi and names != ["all"]:
+        fail(f"unresolvable CDI devices {names}")
+    return MACHINE if PLATFORM == "wsl" else pick(names, MACHINE)
+
+
 def of_gpus_option(text):
     fields = dict(
         field.split("=", 1) if "=" in field else ("count", field) for field in next(csv.reader([text]))
@@ -40,7 +49,7 @@ def of_gpus_option(text):
     ):
         fail(f"invalid argument {text!r} for --gpus")
     if "device" in fields:
-        return pick(fields["device"].split(","), MACHINE)
+        return of_toolkit(fields["device"].split(","))
     return MACHINE if fields.get("count") == "all" else MACHINE[: int(fields.get("count", 1))]
 
 
@@ -69,13 +78,13 @@ def run(words):
             env[name] = value if equals else os.environ[name]
     devices = [uuid for text in args.gpus if not IS_PODMAN for uuid in of_gpus_option(text)]
     for device in args.device:
-        devices += pick([device.removeprefix("nvidia.com/gpu=")], MACHINE)
+        devices += of_toolkit([device.removeprefix("nvidia.com/gpu=")], cdi=True)
     if (
         args.runtime == ["nvidia"]
         and not devices
         and env["NVIDIA_VISIBLE_DEVICES"] not in ("none", "void", "")
     ):
-        devices = pick(env["NVIDIA_VISIBLE_DEVICES"].split(","), MACHINE)
+        devices = of_toolkit(env["NVIDIA_VISIBLE_DEVICES"].split(","))
     devices = [uuid for uuid in MACHINE if uuid in devices or args.privileged]
     if "CUDA_VISIBLE_DEVICES" in env:
         devices = pick(re.findall(r"[\w-]+", env["CUDA_VISIBLE_DEVICES"]), devices)

@@ -234,7 +234,8 @@ def _to_kubernetes(job: Submission, args: argparse.Namespace) -> None:
     pods = kubernetes.Pods(
         args.image, args.namespace, args.volume, args.env, args.selector, shm, args.workdir, seconds
     )
-    pods = pods._replace(runtime_class=args.runtime_class, resources=args.resource)
+    grace = None if args.grace is None else parse_duration(args.grace)
+    pods = pods._replace(runtime_class=args.runtime_class, resources=args.resource, grace=grace)
     objects = {}  # by the Job's name
     for position, (run, run_id) in enumerate(_runs(job, args, args.run_id or new_run_id())):
         name = f"{job.name}-{position}" if args.each else job.name

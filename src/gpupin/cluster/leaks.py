@@ -1,14 +1,21 @@
 """Variables that leak from an outer job must not decide what this process is.
 
 sbatch, srun and `qsub -V` pass the caller's whole environment on. So a job that was submitted from a rank of gpupin,
-torchrun or MPI starts with that rank's variables, although it is no rank.
+torchrun or MPI starts with that rank's variables, although it is no rank. MPICH's mpiexec likewise passes
+the first node's mask to all others.
 """
 
+import os
 from collections.abc import Mapping, MutableMapping
 
 from gpupin import variables
+from gpupin.boot import procfs
 from gpupin.boot.job_info import read_job_info
+from gpupin.cluster.mpi import hydra_proxy
 from gpupin.cluster.scheduler import find_scheduler
+from gpupin.devices.inventory import look
+from gpupin.errors import GpupinError
+from gpupin.mask import read_mask
 
 _OF_GPUPIN = (*variables.OF_ONE_JOB, variables.RUN_ID, variables.CLAIMS, variables.CHANNEL)
 _TORCHRUN_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -34,6 +41,35 @@ def drop_leaks(env: MutableMapping[str, str]) -> None:
             leaked += names
     for name in leaked:
         env.pop(name, None)
+    if "MPI_LOCALRANKID" in env and variables.JOB_INFO not in env and variables.SIMULATE not in env:
+        _take_mask_of_this_node(env)
+
+
+def _take_mask_of_this_node(env: MutableMapping[str, str]) -> None:
+    """The proxy through which MPICH starts a node's processes still has the mask that the scheduler set there."""
+    proxy = hydra_proxy()
+    if proxy is None or not (of_proxy := procfs.environment(proxy)) or not env.get(variables.MASK):
+        return
+    entries = set(env[variables.MASK].split(","))
+    if variables.MASK in of_proxy:
+        if not entries.issubset(of_proxy[variables.MASK].split(",")):  # a wrapper may have narrowed it
+            env[variables.MASK] = of_proxy[variables.MASK]
+    elif not _runs_beside_mpiexec(proxy) and not _names_every_gpu(env):
+        del env[variables.MASK]  # the proxy came by ssh, so nothing says which GPUs are the job's here
+
+
+def _runs_beside_mpiexec(proxy: int) -> bool:
+    parent = procfs.arguments(int(procfs.status(proxy).get("PPid", 0)))
+    return bool(parent) and os.path.basename(parent[0]).startswith(("mpiexec", "mpirun"))
+
+
+def _names_every_gpu(env: Mapping[str, str]) -> bool:
+    """A job that has whole nodes may export such a mask for all of them."""
+    try:
+        gpus = look(env).whole_gpus
+    except GpupinError:
+        return True  # whoever needs a GPU will report that
+    return len(read_mask(env[variables.MASK], [gpu.uuid for gpu in gpus]).positions) == len(gpus)
 
 
 def outside_any_launcher(env: Mapping[str, str]) -> dict[str, str]:

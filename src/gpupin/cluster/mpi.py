@@ -4,12 +4,11 @@ import os
 import zlib
 from collections.abc import Mapping
 
-from gpupin.boot.procfs import lineage
+from gpupin.boot import procfs
 from gpupin.cluster.run_id import as_run_id
 from gpupin.cluster.scheduler import Scheduler
 from gpupin.cluster.task_group import LOOPBACK, TaskGroup, port_for
 from gpupin.cluster.torchrun import Rank
-from gpupin.devices.processes import identify
 from gpupin.errors import GpupinError
 
 # Each MPI's names for the rank, the size, the local rank and the local size.
@@ -81,5 +80,12 @@ def _job_name(env: Mapping[str, str], *, one_machine: bool) -> str:
     if name := env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or env.get("PALS_APID"):
         return name
     # MPICH names its job only over its own protocol, but one proxy starts all the ranks of a machine.
-    proxies = (pid for pid in lineage(os.getppid()) if "hydra_pmi_proxy" in (identify(pid).command or ""))
-    return str(next(proxies, os.getppid())) if one_machine else ""
+    return str(hydra_proxy() or os.getppid()) if one_machine else ""
+
+
+def hydra_proxy() -> int | None:
+    """The ancestor through which MPICH or Intel MPI starts this node's processes."""
+    for pid in procfs.lineage(os.getppid()):
+        if "".join(procfs.arguments(pid)[:1]).endswith("pmi_proxy"):
+            return pid
+    return None

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from gpupin.mask import names_uuids
+
 NO_PERMISSION = "no permission to open it"  # the `Gpu.problem` of a GPU that is closed to this user
 
 # The values of `GpuProcess.service`.
@@ -45,11 +47,18 @@ class Gpu(NamedTuple):
     may_recover: bool = False  # the problem is an error of NVML's that may pass by itself
     display: bool = False  # it drives a screen
     blind_spot: str | None = None  # why `used` does not show whether a job is running
+    under_wsl: bool = False
+    integrated: bool = False  # it has no memory of its own, as on a Jetson
 
     @property
     def number(self) -> str:
         """The GPU's name for `--on`: `6`, or `0:1` for a MIG instance."""
         return str(self.index) if self.mig is None else f"{self.index}:{self.mig}"
+
+    @property
+    def mask_entry(self) -> str:
+        """Its UUID, for a mask. That of a Jetson Orin lacks `GPU-`, so CUDA would read it as a number."""
+        return self.uuid if names_uuids(self.uuid) else self.number
 
     @property
     def capacity(self) -> int | None:

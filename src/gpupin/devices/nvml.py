@@ -4,7 +4,8 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -47,13 +48,28 @@ _NVLINK_WORTH = 100
 
 def read_machine(*, links: bool = False) -> Machine:
     """Look at the GPUs now. `links` also reads how they are connected, which takes many more calls."""
+    with _started():
+        return _read_machine(links)
+
+
+def read_only(indices: Iterable[int]) -> list[Gpu]:
+    """Look at just these GPUs. Without persistence mode, opening an idle GPU starts it, which takes over a second.
+
+    They are opened by their numbers, since NVML may open every GPU in its search for a UUID.
+    """
+    with _started():
+        return [gpu for index in indices for gpu in _open(index)[1]]
+
+
+@contextmanager
+def _started() -> Iterator[None]:
     with _ONE_AT_A_TIME:
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
             raise no_gpus_error(_NO_DRIVER.get(error.value, f"the NVIDIA driver failed: {error}")) from None
         try:
-            return _read_machine(links)
+            yield
         finally:
             pynvml.nvmlShutdown()
 
@@ -93,12 +109,10 @@ def _read_machine(links: bool) -> Machine:
     gpus: list[Gpu] = []
     handles: dict[int, _Handle] = {}
     for index in range(total):
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            gpus += _with_instances(handle, _read_gpu(handle, index))
+        handle, found = _open(index)
+        gpus += found
+        if handle is not None:
             handles[index] = handle
-        except pynvml.NVMLError as error:
-            gpus.append(_unusable(index, error))
 
     addresses = {index: _address(_quiet(pynvml.nvmlDeviceGetPciInfo, h)) for index, h in handles.items()}
     known = [address for address in addresses.values() if address]
@@ -106,6 +120,15 @@ def _read_machine(links: bool) -> Machine:
     plain = len(handles) == len(gpus) and known == sorted(known) and not _under_mps()
     plain = plain and not any(gpu.problem == _SPLIT for gpu in gpus)
     return Machine(tuple(gpus), plain, _read_links(handles, addresses) if links else {})
+
+
+def _open(index: int) -> tuple[_Handle | None, list[Gpu]]:
+    """The GPU's handle, if it can be read; and the GPU with its MIG instances."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        return handle, _with_instances(handle, _read_gpu(handle, index))
+    except pynvml.NVMLError as error:
+        return None, [_unusable(index, error)]
 
 
 def _unusable(index: int, error: Any) -> Gpu:
@@ -152,14 +175,16 @@ def _read_gpu(handle: _Handle, index: int) -> Gpu:
     )
     if memory is not None and memory.total:
         gpu = gpu._replace(total=memory.total, used=memory.used, free=memory.free)
-    return mark_services(gpu._replace(blind_spot=_blind_spot(handle, gpu)))
-
-
-def _blind_spot(handle: _Handle, gpu: Gpu) -> str | None:
     # Only Windows has driver models, and /dev/dxg is how WSL reaches its GPUs.
-    if os.path.exists("/dev/dxg") or _field(pynvml.nvmlDeviceGetDriverModel, handle):
+    under_wsl = os.path.exists("/dev/dxg") or bool(_field(pynvml.nvmlDeviceGetDriverModel, handle))
+    gpu = gpu._replace(under_wsl=under_wsl, integrated=gpu.total is None and _is_integrated(handle))
+    return mark_services(gpu._replace(blind_spot=_blind_spot(gpu)))
+
+
+def _blind_spot(gpu: Gpu) -> str | None:
+    if gpu.under_wsl:
         return "under WSL the driver does not tell Windows' memory from a job's"
-    if gpu.total is None and _is_integrated(handle):
+    if gpu.integrated:
         return "the driver gives no figures for a GPU that uses the system's memory"
     if _COHERENT_MEMORY.search(gpu.name or ""):
         return "the driver counts Linux's page cache as used memory"

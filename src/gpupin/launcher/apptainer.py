@@ -67,9 +67,9 @@ def _with_mask(
     if inherited and env[inherited[0]] != env.get(variables.MASK):
         choice = env[inherited[0]]
         gpus = container_choice.named(choice, gpus, f"{inherited[0]}={choice}", by_place=False)
-        mask = ",".join(gpu.uuid for gpu in gpus)
+        mask = ",".join(gpu.mask_entry for gpu in gpus)
     if "--nvccli" in process.command:  # with --contain it binds only these, and their numbers change
-        mask = ",".join(gpu.uuid for gpu in gpus)
+        mask = ",".join(gpu.mask_entry for gpu in gpus)
         added["NVIDIA_VISIBLE_DEVICES"] = mask or "none"
     passed = {name: process.env[name] for name in (variables.ORDER, *_OF_A_RANK) if name in process.env}
     for name, value in {**passed, variables.MASK: mask}.items():

@@ -1,7 +1,7 @@
 """`docker run` and `podman run` as a job's command. A daemon starts the container, so it inherits nothing of the job.
 
-The container is given its GPUs by UUID, since numbers mean something else inside it. It is given a name, by which
-the keeper kills it before the claim ends.
+The container is given its GPUs by UUID where that works, since numbers mean something else inside it. It is given a
+name, by which the keeper kills it before the claim ends.
 """
 
 import csv
@@ -18,6 +18,7 @@ from gpupin.devices.model import Gpu
 from gpupin.launcher import container_choice
 from gpupin.launcher.engine_options import Option, Run, parse_run
 from gpupin.launcher.keeper import Attempt
+from gpupin.mask import names_uuids
 from gpupin.placement.plan import Plan, ProcessSpec
 from gpupin.text import printable, say
 
@@ -46,8 +47,13 @@ def _with_gpus(process: ProcessSpec, plan: Plan, env: Mapping[str, str]) -> Proc
     offered = list(process.gpus.values())
     gpus = _chosen(choices, offered, {**env, **process.env})
     added = _device_options(run, gpus, env)
-    if _sees_other_gpus(run):
-        added.append(_option("--env", f"{variables.MASK}={','.join(gpu.uuid for gpu in gpus)}"))
+    if any(gpu.under_wsl for gpu in gpus):  # the container sees every GPU, so the job's own mask holds inside
+        by_uuid = names_uuids(process.env[variables.MASK])
+        mask = ",".join(gpu.uuid if by_uuid else gpu.number for gpu in gpus)
+        added.append(_option("--env", f"{variables.MASK}={mask}"))
+        added.append(_option("--env", f"{variables.ORDER}={variables.BUS_ORDER}"))
+    elif _sees_other_gpus(run):
+        added.append(_option("--env", f"{variables.MASK}={','.join(gpu.mask_entry for gpu in gpus)}"))
     elif run.has("--env-host") or any(
         value.partition("=")[0] == variables.MASK for value in run.values("--env")
     ):
@@ -115,20 +121,27 @@ def _of_gpus_option(option: Option, offered: list[Gpu], setting: str) -> list[Gp
 
 def _device_options(run: Run, gpus: Sequence[Gpu], env: Mapping[str, str]) -> list[Option]:
     """They take the form that the user's own options have, since that is the one known to work on this machine."""
-    uuids = [gpu.uuid for gpu in gpus]
+    names = list(dict.fromkeys(map(_toolkit_name, gpus)))
     if not gpus:
         return [_option("--env", f"{_DEVICES}=void")]
     if _is_podman(run, env) or any(device.startswith(_CDI) for device in run.values("--device")):
-        return [_option("--device", _CDI + uuid) for uuid in uuids]
+        return [_option("--device", _CDI + name) for name in names]
     if "nvidia" in run.values("--runtime") and not run.values("--gpus"):
-        return [_option("--env", f"{_DEVICES}={','.join(uuids)}")]
+        return [_option("--env", f"{_DEVICES}={','.join(names)}")]
     given = [_gpu_fields(option) for option in run.options if option.name == "--gpus"]
     fields = {
         key: value for fields in given for key, value in fields.items() if key not in ("count", "device")
     }
-    fields = {"device": ",".join(uuids), **fields}
+    fields = {"count" if names == ["all"] else "device": ",".join(names), **fields}
     quoted = (f'"{key}={value}"' if "," in value else f"{key}={value}" for key, value in fields.items())
     return [_option("--gpus", ",".join(quoted))]
+
+
+def _toolkit_name(gpu: Gpu) -> str:
+    """NVIDIA's container toolkit has only the device `all` under WSL, and takes no UUID on a Jetson with one GPU."""
+    if gpu.under_wsl:
+        return "all"
+    return gpu.number if gpu.integrated else gpu.mask_entry
 
 
 def _is_podman(run: Run, env: Mapping[str, str]) -> bool:

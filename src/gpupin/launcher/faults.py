@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 
-from gpupin.devices.inventory import look
+from gpupin.devices.inventory import look_again
 from gpupin.errors import GpupinError
 from gpupin.launcher.outcome import HARDWARE_FAULT, Outcome
 from gpupin.placement.plan import Plan
@@ -19,7 +19,7 @@ def faulty_gpus(outcome: Outcome, plan: Plan, env: Mapping[str, str]) -> set[str
 
     def find_lost() -> None:
         with suppress(GpupinError):
-            usable = {gpu.uuid for gpu in look(env).gpus if not gpu.problem}
+            usable = {gpu.uuid for gpu in look_again(env, plan.gpus) if not gpu.problem}
             lost.update(gpu.uuid for gpu in plan.gpus if gpu.uuid not in usable)
 
     if plan.gpus:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from gpupin.boot import procfs
-from gpupin.devices.inventory import look
+from gpupin.devices.inventory import look_again
 from gpupin.devices.model import Gpu
 from gpupin.errors import GpupinError
 from gpupin.placement.plan import Plan
@@ -51,7 +51,7 @@ class Gauges:
             self.note_ram(ram)
             if at_start and not plan.simulated:
                 with suppress(GpupinError):
-                    for gpu in (gpu for gpu in look(env).gpus if gpu.uuid in at_start):
+                    for gpu in look_again(env, plan.gpus):
                         used = _used_by_job(gpu, at_start[gpu.uuid], {process.pid for process in family})
                         self.values[_PEAK_GPU] = max(self.values[_PEAK_GPU], used)
             pause = min(pause * 1.5, _USUAL_PAUSE)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gpupin import variables, versions
 from gpupin.boot import channel
 from gpupin.boot.procfs import lineage
-from gpupin.devices.inventory import look
+from gpupin.devices.inventory import look_again
 from gpupin.devices.model import Gpu, numbers
 from gpupin.errors import GpupinError
 from gpupin.explain.crash import more_telling
@@ -140,7 +140,7 @@ class Observer:
                     self._inbox.post(*report)
             if len(self._ranks) > 1 and not self._plan.simulated and not self._plan.job.isolate:
                 try:
-                    self._look_at_gpus([gpu for gpu in look(self._env).gpus if gpu.uuid in self._ranks])
+                    self._look_at_gpus(look_again(self._env, self._plan.gpus))
                 except GpupinError:
                     continue  # the job itself will meet a driver that has failed
 

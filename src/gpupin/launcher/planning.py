@@ -1,9 +1,11 @@
 """Get what a job needs on this machine, and plan its processes."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from gpupin.cluster.batch import read_batch
 from gpupin.cluster.task_group import LOOPBACK
 from gpupin.cluster.torchrun import Rank, current_rank
 from gpupin.devices.model import Machine, bus_order
@@ -15,6 +17,7 @@ from gpupin.placement.rank_layout import RankSlot, ranks_of_node
 from gpupin.placement.request import Request
 from gpupin.placement.tasks import acquire_for_task
 from gpupin.text import printable, say
+from gpupin.units import format_duration
 
 
 @contextmanager
@@ -33,6 +36,11 @@ def planned(
     claim = partial(claim, shell=is_shell, queueing=queueing)
     for warning in wrappers.warnings(job.command) if request else ():
         say(printable(warning))
+    if (batch := read_batch(env)) and batch.restarts and batch.overlap and not dry_run:
+        say(
+            f"waiting {format_duration(batch.overlap)}, since the pod before this one may still be saving its work"
+        )
+        time.sleep(batch.overlap)
     slots: list[RankSlot] = []
     with ExitStack() as held:
         if request is None:

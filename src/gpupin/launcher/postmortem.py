@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from gpupin.devices.inventory import look
+from gpupin.devices.inventory import look_again
 from gpupin.devices.model import Gpu
 from gpupin.errors import GpupinError
 from gpupin.explain.causes import CAUSES
@@ -100,7 +100,7 @@ def _holders(gpus: list[Gpu], env: Mapping[str, str]) -> list[str]:
 
     def read() -> None:
         with suppress(GpupinError):
-            now.extend(gpu for gpu in look(env).gpus if gpu.uuid in {mine.uuid for mine in gpus})
+            now.extend(look_again(env, gpus))
 
     thread = threading.Thread(target=read, daemon=True)
     thread.start()

@@ -227,10 +227,17 @@ class _Chooser:
             if not choice.chosen:
                 self._queue_up(choice)
                 self._sleep_until_change(choice, deadline)
-            self._pool.refresh()  # the job's mask and plan must come from the machine as it is now
+            # Only the turns of earlier waiters depend on GPUs outside the pool.
+            glanced = not choice.chosen and not choice.ahead
+            if glanced:
+                self._pool.glance()
+            else:
+                self._pool.refresh()
             self._queue_up(choice)
-            # `take` locks the folder, so a waiter with others ahead first checks whether it could succeed.
-            if choice.chosen or not choice.ahead or (choice := self._choose(self._read())).chosen:
+            # `take` locks the folder, so a waiter first checks whether it could succeed.
+            if choice.chosen or (choice := self._choose(self._read())).chosen:
+                if glanced:  # the job's mask and plan must come from the whole machine as it is now
+                    self._pool.refresh()
                 choice, hold = self.take()
                 if choice.chosen:
                     return choice, hold
@@ -294,7 +301,7 @@ class _Chooser:
             if len(live) < len(watch.claims):
                 return
             if watch.polls_gpus and (start := time.monotonic()) > next_look:
-                self._pool.refresh()
+                self._pool.glance()
                 if self._pool.trouble or self._choose(choice.claims).chosen:
                     return
                 # Without persistence mode a look can take seconds, and the driver must not be kept that busy.

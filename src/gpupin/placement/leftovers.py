@@ -1,4 +1,4 @@
-"""What the workers of one pool tell each other about GPUs that they keep but are not using.
+"""What the workers of one pool tell each other about the GPUs that they keep between tasks.
 
 A process cannot close its CUDA context, so NVML lists it on its GPU until it ends. To strangers that GPU is rightly
 busy. Its siblings, and its parent, may use it. Each mark is the name of an abstract socket, as in sockets.py, so it
@@ -19,7 +19,7 @@ from gpupin.devices.model import Gpu
 LEFT = "left"  # the process has ended its claim on the GPU, and never started CUDA as far as gpupin can tell
 BOUND = "bound"  # the same, but CUDA has started, so the process can never use another GPU
 OPEN = "open"  # the same, and torch says that it has a context there
-IDLE = "idle"  # the process keeps its claim, but its pool has no task for it
+KEPT = "kept"  # the process keeps its claim for as long as its pool lasts
 
 _ROW = re.compile(r" 00000000 0001 01 +\d+ @gpupin-worker/(\d+)/[0-9a-f]+/(\w+)/(\S+)")
 
@@ -60,7 +60,7 @@ def among(jobs: set[int], gpu: Gpu) -> set[int]:
     """Those of the pids that NVML lists on the GPU which are only leftover contexts of this process's family."""
     if not heeded or not jobs:
         return set()
-    marks = [mark for mark in of_family() if mark.uuid == gpu.uuid and mark.kind != IDLE]
+    marks = [mark for mark in of_family() if mark.uuid == gpu.uuid and mark.kind != KEPT]
     if gpu.one_process:  # any other process's context locks this one out
         marks = [mark for mark in marks if mark.pid == os.getpid()]
     opened = {mark.pid for mark in marks if mark.kind == OPEN}

@@ -97,7 +97,8 @@ def gpu_variables(gpus: Sequence[Gpu], given: Resources, env: Mapping[str, str])
 
 def _by_uuid(given: Resources, env: Mapping[str, str]) -> bool:
     """Numbers are better where they are safe, since much code calls int() on the mask."""
-    return not given.machine.plain_numbers or names_uuids(env.get(variables.MASK, ""))
+    has_uuids = all(names_uuids(gpu.uuid) for gpu in given.gpus)
+    return has_uuids and (not given.machine.plain_numbers or names_uuids(env.get(variables.MASK, "")))
 
 
 def _job_variables(

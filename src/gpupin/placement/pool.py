@@ -8,7 +8,7 @@ from gpupin.cluster.scheduler import find_scheduler
 from gpupin.devices.grant import Grant
 from gpupin.devices.model import Gpu, Machine, numbers
 from gpupin.errors import GpupinError, bad_usage
-from gpupin.placement.agreements import Agreements, find_agreements
+from gpupin.placement.agreements import Agreements, check_spare, find_agreements
 from gpupin.placement.request import Request
 from gpupin.text import count, printable, say
 from gpupin.units import GIB, MIB
@@ -34,6 +34,7 @@ def find_candidates(request: Request, env: Mapping[str, str]) -> Candidates:
     for notice in grant.notices:
         say(printable(notice))
     agreements = find_agreements(env)
+    check_spare(agreements, machine)
     pool, left_out = find_pool(request, machine, grant, agreements)
     for notice in left_out:
         say(printable(notice))

@@ -6,8 +6,9 @@ again could then lead to a GPU that was never meant. Everything else, the number
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
-from gpupin.devices.inventory import look
+from gpupin.devices.inventory import look, look_again
 from gpupin.devices.model import Gpu, Machine
 from gpupin.errors import GpupinError
 from gpupin.placement.request import Request
@@ -37,6 +38,15 @@ class TrackedPool:
     def everything(self) -> list[Gpu]:
         """All GPUs of the machine, and those of the pool that have vanished from it."""
         return list({gpu.uuid: gpu for gpu in (*self.machine.gpus, *self.gpus) if gpu.uuid}.values())
+
+    def glance(self) -> None:
+        """Like `refresh`, for a waiter that polls. While all is well it leaves the GPUs outside the pool asleep."""
+        with suppress(GpupinError):
+            now = {gpu.uuid: gpu for gpu in look_again(self._env, self.gpus) if not gpu.problem}
+            if not self.trouble and len(now) == len(self.gpus):
+                self.gpus = [now[gpu.uuid] for gpu in self.gpus]
+                return
+        self.refresh()
 
     def refresh(self) -> None:
         """Look at the GPUs again. Raise GpupinError once the request can never be met."""

@@ -1,7 +1,9 @@
 """An Indexed Job with a pod for each node, and the headless Service through which the pods find the first."""
 
 import json
+import math
 import re
+import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from gpupin import variables
+from gpupin.cluster.batch import POD_FAILURES, Batch
 from gpupin.errors import GpupinError, bad_usage
 from gpupin.submit.common import Submission, hand_over
 from gpupin.units import GIB, MIB
@@ -17,14 +20,9 @@ _PORT = 29500  # each pod has its own addresses, so there is no clash
 _GPU = "nvidia.com/gpu"
 _SHM_FOR_EACH_GPU = 4 * GIB
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-# gpupin restarts the group's ranks inside their pods, so a pod that fails has used up its retries. Kubernetes only
-# replaces a pod that it has evicted or lost, and the others wait for the new one.
-_FAILURE_POLICY = {
-    "rules": [
-        {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [0]}},
-    ]
-}
+_USUAL_GRACE = 30  # seconds
+_TIME_TO_END = 10  # seconds after the ranks' grace, in which gpupin clears up and reports
+_FAILURES = "metadata.annotations['batch.kubernetes.io/job-index-failure-count']"
 
 
 class Pods(NamedTuple):
@@ -38,6 +36,7 @@ class Pods(NamedTuple):
     seconds: int | None = None  # None and 0 mean no limit
     runtime_class: str | None = None
     resources: Sequence[str] = ()  # name=quantity, for each pod
+    grace: float | None = None  # the seconds that the ranks get after TERM
 
 
 def manifests(job: Submission, pods: Pods, run_id: str) -> list[dict[str, Any]]:
@@ -62,9 +61,7 @@ def manifests(job: Submission, pods: Pods, run_id: str) -> list[dict[str, Any]]:
         "completionMode": "Indexed",
         "completions": job.nodes,
         "parallelism": job.nodes,
-        # Without --retries, a replacement pod could not join the others, so one failure ends them all.
-        "backoffLimit": job.retries,
-        **({"podFailurePolicy": _FAILURE_POLICY} if job.retries else {}),
+        **_retry_rules(job),
         **({"activeDeadlineSeconds": pods.seconds} if pods.seconds else {}),
         "template": {"spec": _pod(job, pods, run_id)},
     }
@@ -78,6 +75,22 @@ def manifests(job: Submission, pods: Pods, run_id: str) -> list[dict[str, Any]]:
     if job.nodes > 1:
         objects.append({"apiVersion": "v1", "kind": "Service", "metadata": metadata(), "spec": service})
     return objects
+
+
+def _retry_rules(job: Submission) -> dict[str, Any]:
+    if not job.retries:  # a replacement pod could not join the others, so one failure ends them all
+        return {"backoffLimit": 0}
+    # With a failure policy, Kubernetes replaces a pod only once it has ended, and one on a dead node never does.
+    # A lone pod would wait for good, so it has no policy, and each of its retries is a new pod.
+    if job.nodes == 1:
+        return {"backoffLimitPerIndex": job.retries}
+    # Several pods keep their nodes, and gpupin restarts the ranks inside them. So a pod that fails has used up its
+    # retries. Kubernetes only replaces one that it has evicted, and the others wait for the new one.
+    rules = [
+        {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [0]}},
+    ]
+    return {"backoffLimit": job.retries, "podFailurePolicy": {"rules": rules}}
 
 
 def _pod(job: Submission, pods: Pods, run_id: str) -> dict[str, Any]:
@@ -108,7 +121,13 @@ def _pod(job: Submission, pods: Pods, run_id: str) -> dict[str, Any]:
         )
     master = f"{job.name}-0.{job.name}:{_PORT}"
     nodes = ["--nodes", str(job.nodes), "--master", master] if job.nodes > 1 else []
-    retries = [f"--retries={job.retries}"] if job.retries else []
+    retries = [f"--retries={job.retries}"] if job.retries and job.nodes > 1 else []
+    # With this variable, a pod that is evicted fails even if its ranks exit with 0, so the Job cannot be Complete.
+    time_to_kill = math.ceil(_USUAL_GRACE if pods.grace is None else pods.grace) + _TIME_TO_END
+    env[variables.BATCH] = Batch(0 if retries else job.retries, int(signal.SIGTERM), time_to_kill).encode()
+    settings: list[dict[str, Any]] = [{"name": name, "value": _literal(value)} for name, value in env.items()]
+    if job.retries and not retries:
+        settings.append({"name": POD_FAILURES, "valueFrom": {"fieldRef": {"fieldPath": _FAILURES}}})
     resources: dict[str, Any] = {_GPU: job.gpus}
     resources |= {"memory": _quantity(job.memory)} if job.memory else {}
     extra = _pairs(pods.resources, "--resource", r"[\w./-]+")
@@ -126,7 +145,7 @@ def _pod(job: Submission, pods: Pods, run_id: str) -> dict[str, Any]:
         "command": ["gpupin"],
         "args": list(map(_literal, job.inner(*nodes, *retries, "--run-id", run_id))),
         "workingDir": pods.workdir,
-        "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
+        "env": settings,
         "resources": {"limits": resources, **({"requests": {"cpu": job.cpus}} if job.cpus else {})},
         "volumeMounts": mounts,
     }
@@ -137,6 +156,7 @@ def _pod(job: Submission, pods: Pods, run_id: str) -> dict[str, Any]:
     pod = {
         "subdomain": job.name if job.nodes > 1 else None,
         "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": time_to_kill,
         "runtimeClassName": pods.runtime_class,
         "nodeSelector": _pairs(pods.selectors, "--selector", r"[\w./-]+"),
         "tolerations": [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}],

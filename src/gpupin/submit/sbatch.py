@@ -92,7 +92,7 @@ def _body(runs: Sequence[Submission], gpupin: Sequence[str]) -> str:
     srun = ["srun", f"--kill-on-bad-exit={int(batch.warning == signal.SIGTERM)}"]
     if job.cpus:  # srun does not inherit the CPUs of a task in some releases
         srun.append(f"--cpus-per-task={job.cpus}")
-    line = _line([*srun, "env", batch.assignment(), *gpupin])
+    line = _line([*srun, "env", f"{variables.BATCH}={batch.encode()}", *gpupin])
     cases = ""
     if len(runs) > 1:
         cases = "".join(f"{index}) set -- {_line(run.inner())} ;;\n" for index, run in enumerate(runs))
