@@ -82,7 +82,7 @@ def test_claims_follow_the_uuid_when_gpus_are_renumbered(host):
 
 def test_a_dry_run_claims_and_starts_nothing(host):
     assert "cuda:0 = GPU 2" in host.gpupin("run", "--dry-run", "--log-dir", "logs", "touch", "ran").stdout
-    assert sorted(os.listdir(host.folder)) == ["machine.txt"]
+    assert sorted(os.listdir(host.folder)) == ["gpupin.toml", "machine.txt"]
 
 
 def test_sharers_count_what_others_have_claimed_but_not_used(host):
