@@ -46,6 +46,19 @@ def test_torque_lists_the_gpus_of_all_hosts_in_a_file(host):
     assert gpus_of(host.plan("launch", "true", **PBS, PBS_GPUFILE=listing)) == [3, 4]
 
 
+def test_torques_mask_has_the_gpus_of_a_host_with_a_longer_name_too(host):
+    name = host.call("hostname").stdout.strip().partition(".")[0]
+    env = {**PBS, "PBS_GPUFILE": host.script(f"{name}-gpu4\n{name}-gpu3\n{name}0-gpu6\n", "gpus")}
+    assert gpus_of(host.plan("launch", "true", **env, CUDA_VISIBLE_DEVICES="4,3,6")) == [3, 4]
+    assert gpus_of(host.plan("launch", "true", **env, CUDA_VISIBLE_DEVICES="4")) == [4]  # the user's own
+
+
+def test_an_lsf_job_with_mps_has_no_mask(host):
+    host.script("", "control")
+    env = {**LSF, "CUDA_MPS_PIPE_DIRECTORY": str(host.folder), "CUDA_VISIBLE_DEVICES_ORIG": "3,4"}
+    assert host.mask(**env) == ",".join(gpu["uuid"] for gpu in host.gpus()[3:5])
+
+
 def test_where_a_cgroup_hides_the_other_gpus_the_schedulers_numbers_do_not_apply(host):
     assert gpus_of(host.has(idle_gpus(2)).plan("launch", "true", **GRID_ENGINE, SGE_HGR_gpu="gpu5 gpu6")) == [
         0,

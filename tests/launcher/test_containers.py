@@ -10,7 +10,7 @@ import sys
 
 import psutil
 import pytest
-from support import TESTBED, eventually
+from support import TESTBED, alive, eventually
 
 from gpupin.launcher.command import reads_program_from_stdin
 from gpupin.launcher.engine_options import parse_run
@@ -20,6 +20,12 @@ APPTAINER = """#!/bin/sh
 case " $* " in *" --cleanenv "*) unset CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER RANK ;; esac
 eval "$(env | sed -n 's/^PREFIX_/export /p')"
 echo "$CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER $RANK"
+"""
+# As its manual says: the command gets a new environment, but for the variables that --preserve-env lists.
+SUDO = """#!/bin/bash
+if [[ $1 == --preserve-env=* ]]; then IFS=, read -ra names <<< "${1#*=}"; shift; fi
+for name in "${names[@]}"; do kept+=("$name=${!name}"); done
+exec env -i "${kept[@]}" "$@"
 """
 
 
@@ -127,10 +133,23 @@ def test_another_container_of_the_same_name_is_left_alone(host, engines):
     assert engines() == ["taken"]
 
 
-def test_a_detached_container_is_told_of_the_lost_claim(host, engines):
-    result = host.gpupin("run", "docker", "run", "-itd", "image")
-    assert result.stdout == "GPUs: 2\n"
-    assert "runs on without the claim" in result.stderr and "`gpupin run -d docker run" in result.stderr
+def test_a_container_that_would_outlive_its_claim_is_refused(host, engines):
+    assert "try: gpupin run -d docker run" in host.refusal("run", "docker", "run", "-itd", "image", status=2)
+    assert engines() == []
+
+
+@pytest.mark.parametrize("command", [["podman", "run", "image"], ["sh", "-c", "cd . && podman run image"]])
+def test_rootless_podmans_own_process_is_no_part_of_the_job(host, engines, command):
+    host.gpupin("run", *command, FAKE_PLATFORM="rootless")
+    pause = int((host.folder / "pause.pid").read_text())
+    assert alive(pause)
+    os.kill(pause, signal.SIGKILL)
+
+
+def test_the_mask_and_the_ranks_variables_get_through_sudo(host, engines):
+    os.chmod(host.script(SUDO, "sudo"), 0o755)
+    result = host.gpupin("launch", "--on", "5,6", "sudo", "sh", "-c", "echo $RANK $CUDA_VISIBLE_DEVICES")
+    assert sorted(result.stdout.splitlines()) == ["0 5,6", "1 5,6"]
 
 
 def test_dockers_own_help_agrees_on_which_options_take_a_value():
@@ -172,8 +191,9 @@ def test_apptainer_and_singularity_get_the_mask_under_cleanenv(host, engines):
     ("command", "told"),
     [
         ("tmux new -d python train.py", "gpupin run -d"),
-        ("./screen -dmS a python train.py", "gpupin run -d"),
-        ("bash -euo pipefail -c 'for s in 1 2; do A=1 setsid -f python t.py $s; done'", "gpupin run -d"),
+        ("./screen -S a -X screen python train.py", "gpupin run -d"),
+        ("screen -dmS a python train.py", None),
+        ("bash -euo pipefail -c 'for s in 1 2; do A=1 tmux new -d python t.py $s; done'", "gpupin run -d"),
         ("sudo -Eu me timeout -s INT 8h nice -n 5 tmux new top", "gpupin run -d"),
         ("nice python render.py --target screen", None),
         ("sh -c 'docker run --gpus all image  # unlike $CUDA_VISIBLE_DEVICES'", "does not inherit the mask"),
@@ -182,11 +202,9 @@ def test_apptainer_and_singularity_get_the_mask_under_cleanenv(host, engines):
         ("bash -c 'cd x && tmux new-session -d top'", "gpupin run -d"),
         ("docker compose up", "does not inherit the mask"),
         ("sh -c 'docker run --gpus all image'", "does not inherit the mask"),
-        ("sudo python train.py", "sudo -E"),
         ("sh -c 'docker run --gpus device=$CUDA_VISIBLE_DEVICES image'", None),
         ("""bash -c 'make && python train.py --name "a &" 2>&1  # or tmux, or &'""", None),
         ("nohup python train.py --screen tmux.conf", None),
-        ("sudo -E python train.py", None),
         ("sudo docker run image", None),
     ],
 )

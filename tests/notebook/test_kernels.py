@@ -50,3 +50,17 @@ def test_a_refused_mask_raises_in_its_cell_and_warnings_show_there(server):
     assert "is read as GPU 6" in output and "was changed after CUDA had read it" in output
     assert run_cell(other, "print(work)") == (None, "kept\n")
     assert job.poll() is None
+
+
+def test_a_kernel_that_is_a_job_gives_its_gpu_back_when_its_server_is_killed(host):
+    script = host.script("""
+        import sys, time
+        from jupyter_client import launch_kernel
+        launch_kernel(["gpupin", "run", sys.executable, "-m", "ipykernel_launcher", "-f", "./kernel.json"])
+        time.sleep(600)
+    """)
+    server = host.spawn(sys.executable, script, env={"IPYTHONDIR": str(host.folder)})
+    eventually((host.folder / "kernel.json").exists)
+    assert host.gpus()[2]["state"] == "claimed"
+    server.kill()
+    eventually(lambda: host.gpus()[2]["state"] == "free")

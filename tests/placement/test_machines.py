@@ -132,3 +132,8 @@ def test_a_job_that_runs_or_waits_leaves_the_other_gpus_asleep(host, options):
     log.write_text("")
     eventually(lambda: len(log.read_text().split()) > (14 if "--wait" in options else 6))
     assert set(log.read_text().split()) == ({"0"} if "--wait" in options else {"6", "7"})
+
+
+def test_a_mask_may_name_a_mig_instance_in_the_older_form(host):
+    whole, _, second = host.has("gpu\nmig 1 0\nmig 5 0\n").gpus()
+    assert host.mask(CUDA_VISIBLE_DEVICES=f"MIG-{whole['uuid']}/5/0") == second["uuid"]

@@ -56,17 +56,13 @@ def test_per_user_leaves_cards_to_others(host, user):
 
 
 def ticket(name, uid, since, **fields):
-    return Claim(
-        name, ("a", "b", "c"), waiting=True, count=1, uid=uid, since=since, **{"fair": True, **fields}
-    )
+    return Claim(name, ("a", "b", "c"), waiting=True, count=1, uid=uid, since=since, **fields)
 
 
 def test_the_user_who_holds_fewest_is_next():
     holders = [Claim("held", ("a", "b"), uid=ADA)]
     waiters = [ticket("a1", ADA, 1), ticket("a2", ADA, 2), *(ticket(f"b{n}", BOB, 2 + n) for n in (1, 2, 3))]
     assert [waiter.id for waiter in in_turn(waiters, holders)] == ["b1", "b2", "a1", "b3", "a2"]
-    waiters[1] = ticket("old", ADA, 2, fair=False)  # a waiter of the first release is never overtaken
-    assert [waiter.id for waiter in in_turn(waiters, holders)] == ["a1", "old", "b1", "b2", "b3"]
 
 
 def test_a_newcomer_passes_a_user_who_is_being_served_but_not_one_who_waits_with_nothing():

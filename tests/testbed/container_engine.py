@@ -16,7 +16,7 @@ from pathlib import Path
 IS_PODMAN = "podman" in sys.argv[0]
 STATE = Path(os.environ["FAKE_ENGINE"])
 MACHINE = (STATE / "uuids").read_text().split()
-PLATFORM = os.environ.get("FAKE_PLATFORM")  # wsl or jetson
+PLATFORM = os.environ.get("FAKE_PLATFORM")  # wsl, jetson or rootless
 
 
 def fail(message):
@@ -101,7 +101,16 @@ def run(words):
         sys.exit(status)
 
 
+def pause():
+    """Rootless podman's first call leaves a process behind, for good."""
+    if not (file := STATE / "pause.pid").exists():
+        silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        file.write_text(str(subprocess.Popen(["sleep", "600"], start_new_session=True, **silent).pid))
+
+
 def main(words):
+    if PLATFORM == "rootless":
+        pause()
     while words[0] in ("--log-level", "container"):
         words = words[2 if words[0] == "--log-level" else 1 :]
     if words[0] == "run":

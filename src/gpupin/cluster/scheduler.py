@@ -55,6 +55,10 @@ class Scheduler:
         """The job's GPUs on this node, if the scheduler names them anywhere but in the mask."""
         return []
 
+    def mask_is_faulty(self) -> bool:
+        """Whether the scheduler has written a mask that is not to be trusted, so that `listed_gpus` counts."""
+        return False
+
     def gpus_on_node(self) -> int | None:
         """How many GPUs the job has on this node, if the scheduler says."""
         return None
@@ -101,10 +105,17 @@ class Scheduler:
         if doubt and not named:
             raise self._unknown_gpus(doubt)
         machine, env = look(self.env, links=links), self.env
+        if self.mask_is_faulty():
+            env = {name: value for name, value in env.items() if name != variables.MASK}
         listed = [] if variables.MASK in env else self.listed_gpus()
         # If the machine shows just that many GPUs, a cgroup hides the others, and the list's numbers do not apply.
         if listed and len(listed) != sum(not gpu.problem for gpu in machine.gpus):
             if all(entry.isdecimal() or names_uuids(entry) for entry in listed):
+                # These are nvidia-smi's numbers, which beside MPS or MIG need not be CUDA's.
+                by_number = (
+                    {} if machine.plain_numbers else {gpu.number: gpu.mask_entry for gpu in machine.gpus}
+                )
+                listed = [by_number.get(entry, entry) for entry in listed]
                 env = {**env, variables.MASK: ",".join(listed), variables.ORDER: variables.BUS_ORDER}
             else:
                 doubt = f"{self.name} calls the job's GPUs {' '.join(listed)}, which are only labels"
@@ -149,9 +160,10 @@ class Scheduler:
 
     def _unknown_gpus(self, summary: str) -> GpupinError:
         by_hand = (
-            f"export {variables.MASK} in the job, if it has the whole node or you know which GPUs are its own"
+            f"export {variables.MASK} in the job, if it has whole nodes",
+            "--on, if you know which GPUs are the job's own",
         )
-        return GpupinError(summary, fixes=[f"{self.gpu_option}, or --cpu to run without", by_hand])
+        return GpupinError(summary, fixes=[f"{self.gpu_option}, or --cpu to run without", *by_hand])
 
 
 def first_words(path: str | None) -> list[str]:

@@ -33,7 +33,9 @@ def find_grant(machine: Machine, env: Mapping[str, str], *, need_order: bool = F
         return Grant(machine.gpus, _uuids(counted) if counted else None, notices=tuple(notices))
 
     devices = machine.gpus if names_uuids(mask) else machine.whole_gpus
-    reading = read_mask(mask, [gpu.uuid for gpu in devices])
+    by_alias = {gpu.alias: gpu.uuid for gpu in devices}
+    by_uuid = ",".join(by_alias.get(entry, entry) for entry in mask.split(","))
+    reading = read_mask(by_uuid, [gpu.uuid for gpu in devices])
     named = tuple(devices[position] for position in reading.positions)
     grant = Grant(named, _uuids(named), mask)
     if doubt and grant.gpus and not names_uuids(mask):

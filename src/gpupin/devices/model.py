@@ -49,6 +49,7 @@ class Gpu(NamedTuple):
     blind_spot: str | None = None  # why `used` does not show whether a job is running
     under_wsl: bool = False
     integrated: bool = False  # it has no memory of its own, as on a Jetson
+    alias: str | None = None  # for a MIG instance, its older name in a mask: `MIG-GPU-UUID/GI/CI`
 
     @property
     def number(self) -> str:

@@ -218,8 +218,15 @@ def _with_instances(handle: _Handle, gpu: Gpu) -> list[Gpu]:
     found = [gpu._replace(problem=_SPLIT, processes=())]
     for slot in range(_field(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
         try:
-            instance = _read_gpu(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot), gpu.index)
-            found.append(instance._replace(mig=slot, capability=gpu.capability))
+            part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+            ids = (
+                _field(pynvml.nvmlDeviceGetGpuInstanceId, part),
+                _field(pynvml.nvmlDeviceGetComputeInstanceId, part),
+            )
+            alias = f"MIG-{gpu.uuid}/{ids[0]}/{ids[1]}"
+            found.append(
+                _read_gpu(part, gpu.index)._replace(mig=slot, capability=gpu.capability, alias=alias)
+            )
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # NOT_FOUND only means an empty slot
                 found.append(_unusable(gpu.index, error)._replace(mig=slot))

@@ -3,7 +3,6 @@
 A variable with the prefix APPTAINERENV_ or SINGULARITYENV_ is set in the container in any case.
 """
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -32,14 +31,9 @@ def with_mask(plan: Plan, env: Mapping[str, str]) -> Plan:
             f"the script sets the mask itself; under --cleanenv, only APPTAINERENV_{variables.MASK} gets through"
         )
         return plan
-    if at is not None and plan.gpus and {"run", "exec", "shell"}.intersection(words):
-        if (
-            not any(word in _GPU_SWITCHES for word in words)
-            and not {"APPTAINER_NV", "SINGULARITY_NV"} & env.keys()
-        ):
-            say("warning: without --nv the container cannot use the GPUs, unless this machine always adds it")
-        if os.path.basename(words[0]) == "sudo":
-            say("warning: sudo drops the mask, unless it is given -E")
+    has_nv = any(word in _GPU_SWITCHES for word in words) or {"APPTAINER_NV", "SINGULARITY_NV"} & env.keys()
+    if at is not None and plan.gpus and {"run", "exec", "shell"}.intersection(words) and not has_nv:
+        say("warning: without --nv the container cannot use the GPUs, unless this machine always adds it")
     processes = tuple(_with_mask(process, plan, env, inherited) for process in plan.processes)
     mask = processes[0].env[_PREFIXES[0] + variables.MASK]
     say(printable(f"added {_PREFIXES[0]}{variables.MASK}={mask}, and the same for Singularity"))

@@ -11,13 +11,16 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 
 from gpupin import variables
 from gpupin.devices.model import Gpu
 from gpupin.launcher import container_choice
 from gpupin.launcher.engine_options import Option, Run, parse_run
+from gpupin.launcher.escapes import read_script
 from gpupin.launcher.keeper import Attempt
+from gpupin.launcher.wrappers import ENGINES, position_of, shell_text
 from gpupin.mask import names_uuids
 from gpupin.placement.plan import Plan, ProcessSpec
 from gpupin.text import printable, say
@@ -124,7 +127,7 @@ def _device_options(run: Run, gpus: Sequence[Gpu], env: Mapping[str, str]) -> li
     names = list(dict.fromkeys(map(_toolkit_name, gpus)))
     if not gpus:
         return [_option("--env", f"{_DEVICES}=void")]
-    if _is_podman(run, env) or any(device.startswith(_CDI) for device in run.values("--device")):
+    if _is_podman(run.program, env) or any(device.startswith(_CDI) for device in run.values("--device")):
         return [_option("--device", _CDI + name) for name in names]
     if "nvidia" in run.values("--runtime") and not run.values("--gpus"):
         return [_option("--env", f"{_DEVICES}={','.join(names)}")]
@@ -144,12 +147,12 @@ def _toolkit_name(gpu: Gpu) -> str:
     return gpu.number if gpu.integrated else gpu.mask_entry
 
 
-def _is_podman(run: Run, env: Mapping[str, str]) -> bool:
+def _is_podman(program: str, env: Mapping[str, str]) -> bool:
     """Red Hat's `docker` is a link to podman, or a script that runs it."""
-    path = os.path.realpath(shutil.which(run.program, path=env.get("PATH")) or run.program)
-    if "podman" in (run.name, os.path.basename(path)):
+    path = os.path.realpath(shutil.which(program, path=env.get("PATH")) or program)
+    if "podman" in (os.path.basename(program), os.path.basename(path)):
         return True
-    if not os.access(path, os.R_OK):
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:
         return re.search(rb"(?m)^exec \S*podman ", file.read(1000)) is not None
@@ -162,17 +165,30 @@ def _sees_other_gpus(run: Run) -> bool:
     )
 
 
+def start_podman(attempt: Attempt) -> None:
+    """Rootless podman's first call leaves a process that holds the namespaces of all the user's containers.
+
+    It is started here, outside the job, which would otherwise wait for that process or kill it.
+    """
+    words = attempt.plan.job.command
+    commands = [words, *read_script(shell_text(words))[0]]
+    programs = {command[at] for command in commands if (at := position_of(ENGINES, command)) is not None}
+    for program in programs:
+        if _is_podman(program, attempt.env):
+            with suppress(OSError, subprocess.TimeoutExpired):
+                silent = subprocess.DEVNULL
+                command = [program, "unshare", "true"]
+                subprocess.run(
+                    command, env=attempt.env, stdin=silent, stdout=silent, stderr=silent, timeout=_PATIENCE
+                )
+
+
 def ending_with(attempt: Attempt) -> Attempt:
     """Name the attempt's containers, and kill them as soon as its processes are gone."""
     processes, running = [], []
     for process in attempt.plan.processes:
         run = parse_run(process.command)
-        if run and run.has("--detach"):
-            say(
-                f"warning: with -d, {run.name} returns at once, so the container runs on without the claim; "
-                f"leave that out, and use `gpupin run -d {run.name} run ...`"
-            )
-        elif run:
+        if run and not run.has("--detach"):  # only a job without GPUs may have that option
             mark = f"gpupin-{os.urandom(6).hex()}"
             added = (
                 _option("--label", f"{_LABEL}={mark}") if run.values("--name") else _option("--name", mark)

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 from gpupin import variables
+from gpupin.errors import bad_usage
 from gpupin.launcher.engine_options import parse_run
-from gpupin.launcher.wrappers import APPTAINERS, ENGINES, position_of
+from gpupin.launcher.wrappers import ENGINES, position_of
 from gpupin.sweeps.shell import parse, text_of
 
 _DETACH = "to leave a job running, use `gpupin run -d`"
@@ -20,6 +20,11 @@ _NOT_WORDS = ("variable_assignment", "redirect")
 
 
 def find_escapes(words: Sequence[str], script: str) -> list[str]:
+    if (run := parse_run(words)) and run.has("--detach"):
+        raise bad_usage(
+            f"with -d, {run.name} returns at once, so the container would use the GPUs after the job and its claim",
+            f"gpupin run -d {run.name} run ..., without {run.name}'s own -d",
+        )
     commands, assignments = read_script(script)
     # The mask itself, and each variable that the script makes from it.
     carriers = [variables.MASK]
@@ -56,7 +61,7 @@ def _of_command(
     words: Sequence[str], carriers: Sequence[str], *, is_rewritten: bool = False
 ) -> Iterator[str]:
     """containers.py rewrites a `docker run` that is the job's command itself."""
-    if (at := position_of(("tmux", "screen", "setsid"), words)) is not None and _leaves_the_job(words[at:]):
+    if (at := position_of(("tmux", "screen"), words)) is not None and _leaves_the_job(words[at:]):
         yield (
             f"warning: {os.path.basename(words[at])} runs its work outside the job, so that work loses the claim, "
             f"and may be stopped or get other GPUs; {_DETACH}"
@@ -67,28 +72,11 @@ def _of_command(
         if _STARTS_WORK.intersection(words[at:]) and not (run if is_rewritten else passes_mask):
             cure = f"; {_PASS_IT_ON}" if run else ""
             yield f"warning: {name} does not inherit the mask here, so the container may use other GPUs{cure}"
-    elif is_rewritten and os.path.basename(words[0]) == "sudo":
-        options = " ".join(takewhile(lambda word: word.startswith("-"), words[1:]))
-        if (
-            not re.search(r"--preserve-env|(^| )-[a-zA-Z]*E", options)
-            and position_of(APPTAINERS, words) is None
-        ):
-            yield "warning: sudo drops the mask, so the command may use other GPUs; use sudo -E"
 
 
 def _leaves_the_job(words: Sequence[str]) -> bool:
     name, arguments = os.path.basename(words[0]), set(words[1:])
-    if name == "setsid":
-        return not arguments.isdisjoint(("-f", "--fork"))
-    only_asks = {
-        "ls",
-        "-ls",
-        "-list",
-        "list-sessions",
-        "has-session",
-        "kill-session",
-        "-V",
-        "-v",
-        "--version",
-    }
+    if name == "screen":  # each new session has a server of its own, which stays in the job
+        return "-X" in arguments
+    only_asks = {"ls", "list-sessions", "has-session", "kill-session", "-V"}
     return arguments.isdisjoint(only_asks)

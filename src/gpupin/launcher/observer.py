@@ -1,5 +1,6 @@
 """What the keeper learns about a running job, from its processes' reports and from NVML, and tells the user."""
 
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -49,6 +50,16 @@ class Observer:
     def start(self) -> None:
         # A sick driver can block any call, so the looks are made on a thread.
         threading.Thread(target=self._keep_looking, daemon=True).start()
+        server = self._env.get("JPY_PARENT_PID", "")
+        if server.isdecimal() and lineage(os.getppid())[1:2] == [int(server)]:
+            threading.Thread(target=self._end_with_jupyter, args=(int(server),), daemon=True).start()
+
+    def _end_with_jupyter(self, server: int) -> None:
+        """A kernel ends when its parent does. Here that is gpupin, so it would outlive a server that is killed."""
+        while server in lineage(os.getppid()):
+            time.sleep(1)
+        error = GpupinError("the Jupyter server that started this kernel has ended")
+        self._inbox.post(channel.STOP, channel.encode_error(error))
 
     def hear(self, message: Message) -> None:
         if message.kind == channel.HELLO:

@@ -8,8 +8,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpupin.placement.plan import Plan
+from gpupin import variables
+from gpupin.placement.plan import Plan, ProcessSpec
 from gpupin.sweeps.shell import POSIX_SHELLS, script_of
+from gpupin.text import say
 
 if TYPE_CHECKING:
     from gpupin.launcher.keeper import Attempt
@@ -92,9 +94,12 @@ def shell_text(words: Sequence[str]) -> str:
 
 
 def warnings(words: Sequence[str]) -> list[str]:
-    """The ways in which this command would lose its claim or its mask, to be said before the job queues."""
+    """The ways in which this command would lose its claim or its mask, to be said before the job queues.
+
+    It raises GpupinError for a way that is certain.
+    """
     text = shell_text(words)
-    if not re.search(r"tmux|screen|setsid|docker|podman|nerdctl|sudo", f"{' '.join(words)} {text}"):
+    if not re.search(r"tmux|screen|docker|podman|nerdctl", f"{' '.join(words)} {text}"):
         return []
     from gpupin.launcher.escapes import find_escapes
 
@@ -111,15 +116,26 @@ def contained(plan: Plan, env: Mapping[str, str]) -> Plan:
     if re.search(r"apptainer|singularity|\.sif\b|(APPTAINER|SINGULARITY)ENV_CUDA", text):
         from gpupin.launcher.apptainer import with_mask
 
-        return with_mask(plan, env)
+        plan = with_mask(plan, env)
+    if (at := position_of(("sudo",), plan.job.command)) is not None:
+        say("added --preserve-env to sudo, which would drop the mask and the job's other variables")
+        plan = plan._replace(processes=tuple(_through_sudo(process, at) for process in plan.processes))
     return plan
+
+
+def _through_sudo(process: ProcessSpec, at: int) -> ProcessSpec:
+    names = ",".join(name for name in process.env if name != variables.PYTHON_PATH)
+    words = process.command
+    return process._replace(command=(*words[: at + 1], f"--preserve-env={names}", *words[at + 1 :]))
 
 
 def with_containers(attempt: "Attempt") -> "Attempt":
     """Give any container of the attempt its GPUs, and end it with the attempt's processes."""
     attempt = attempt._replace(plan=contained(attempt.plan, attempt.env))
-    if position_of(ENGINES, attempt.plan.job.command) is None:
+    words = attempt.plan.job.command
+    if not re.search("|".join(ENGINES), f"{' '.join(words)} {shell_text(words)}"):
         return attempt
-    from gpupin.launcher.containers import ending_with
+    from gpupin.launcher.containers import ending_with, start_podman
 
+    start_podman(attempt)
     return ending_with(attempt)

@@ -125,7 +125,7 @@ def sweep_ticket(request: Request, env: Mapping[str, str], pool: Sequence[Gpu], 
 
     mine, claims = _new_claim(request, pool, None, program), Board(claims_path(env), writing=False).read()
     _, queue = _enclosing(request, mine, claims, env)
-    return mine._replace(waiting=True, fair=True, parents=queue, served=served_on_arrival(mine.uid, claims))
+    return mine._replace(waiting=True, parents=queue, served=served_on_arrival(mine.uid, claims))
 
 
 def _new_claim(request: Request, pool: Sequence[Gpu], run_id: str | None, program: str | None) -> Claim:
@@ -258,7 +258,7 @@ class _Chooser:
             choice.queue,
             served,
         ):
-            ticket = self._mine._replace(waiting=True, fair=True, parents=choice.queue, served=served)
+            ticket = self._mine._replace(waiting=True, parents=choice.queue, served=served)
             self._ticket = self._board.publish(ticket)
             if old:
                 old.release()

@@ -99,7 +99,7 @@ def after_queue(
         if not reachable or len(reachable) + len(waiter.gpus) - len(wanted) < waiter.count:
             continue
         reachable.sort(key=lambda card: (card.fits(waiter.memory), _merit(card, waiter.memory)), reverse=True)
-        if per_user and waiter.fair and waiter.uid != caller:
+        if per_user and waiter.uid != caller:
             held = held_by(waiter.uid, by_uuid.values())
             shared = sum(card.gpu.uuid in held and card.fits(waiter.memory) for card in reachable)
             if waiter.uid in at_limit or len(held) + max(0, waiter.count - shared) > per_user:

@@ -25,7 +25,6 @@ class Claim(NamedTuple):
     run_id: str | None = None
     program: str | None = None
     served: float = 0  # when the job got its GPUs; for a ticket, when its user last got any
-    fair: bool = False  # the waiter takes turns with other users (see turns.py)
     runs: int = 1  # for a sweep's ticket, how many runs it stands for
     shell: bool = False  # the job is an interactive shell, whose user may join it
     # These two are not part of the text: they come from the file's status.
@@ -46,7 +45,6 @@ _SCALARS: dict[str, tuple[type, ...]] = {
 # These are written only where they differ from the default, because a longer text takes more sockets.
 _OPTIONAL: dict[str, tuple[type, ...]] = {
     "served": (int, float),
-    "fair": (bool,),
     "runs": (int,),
     "shell": (bool,),
 }

@@ -157,8 +157,8 @@ def describe_process(process: GpuProcess) -> str:
 
 
 def claim_age(claim: Claim) -> float | None:
-    """The seconds for which the job has held its GPUs, or has waited. The first release says only when it asked."""
-    start = claim.since if claim.waiting else claim.served or claim.since
+    """The seconds for which the job has held its GPUs, or has waited."""
+    start = claim.since if claim.waiting else claim.served
     return max(0, time.time() - start) if start else None
 
 

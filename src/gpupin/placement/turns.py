@@ -3,15 +3,11 @@
 The next turn goes to the user who holds the fewest GPUs, and among equals to the one whose last turn is longest
 ago. A newcomer goes behind the users who wait with nothing, and ahead of those who are being served. Each user's own
 tickets keep their order.
-
-The first release knows only the order of arrival. If one of its waiters were moved forward, it would go on waiting
-for those behind it, while they waited for it. So its tickets overtake nobody, and nobody overtakes them.
 """
 
 import heapq
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 from gpupin.placement.claim import Claim
 
@@ -22,12 +18,8 @@ def in_turn(waiters: Sequence[Claim], claims: Sequence[Claim]) -> list[Claim]:
     """Put the waiters in order. A sweep's ticket comes once for each of the runs that could start together."""
     holdings = {(claim.uid, uuid) for claim in claims if not claim.waiting for uuid in claim.gpus}
     held = Counter(uid for uid, _ in holdings)
-    order: list[Claim] = []
     arrivals = sorted(waiters, key=lambda waiter: (waiter.since, waiter.id))
-    for fair, group in groupby(arrivals, key=lambda waiter: waiter.fair):
-        tickets = list(group)
-        order += _by_user(tickets, claims, held) if fair else tickets
-    return order
+    return list(_by_user(arrivals, claims, held))
 
 
 def last_served(uid: int, claims: Sequence[Claim]) -> float:

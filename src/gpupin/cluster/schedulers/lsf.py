@@ -16,3 +16,8 @@ class Lsf(Scheduler):
     def hosts(self) -> list[str]:
         """The variable has each host's name followed by its number of slots."""
         return list(dict.fromkeys(self.env.get("LSB_MCPU_HOSTS", "").split()[::2]))
+
+    def listed_gpus(self) -> list[str]:
+        """Where LSF starts MPS for a job, it sets no mask, and only this variable names the GPUs."""
+        has_mps = "CUDA_MPS_PIPE_DIRECTORY" in self.env
+        return self.env.get("CUDA_VISIBLE_DEVICES_ORIG", "").replace(",", " ").split() if has_mps else []

@@ -3,6 +3,7 @@
 import os
 import re
 
+from gpupin import variables
 from gpupin.cluster.scheduler import Scheduler, first_words
 
 
@@ -21,7 +22,16 @@ class Pbs(Scheduler):
         return first_words(self.env.get("PBS_NODEFILE"))
 
     def listed_gpus(self) -> list[str]:
-        """Each line of Torque's file has the form `host-gpu3`."""
         here = os.uname().nodename.partition(".")[0]
+        return [number for host, number in self._gpus_of_all_hosts() if host == here]
+
+    def mask_is_faulty(self) -> bool:
+        """Torque's mask has the GPUs of each host whose name starts with this one's, so node1 gets node10's too."""
+        here = os.uname().nodename.partition(".")[0]
+        of_torque = [number for host, number in self._gpus_of_all_hosts() if host.startswith(here)]
+        return bool(self.listed_gpus()) and self.env.get(variables.MASK) == ",".join(of_torque)
+
+    def _gpus_of_all_hosts(self) -> list[tuple[str, str]]:
+        """Each line of Torque's file has the form `host-gpu3`."""
         entries = (line.rpartition("-gpu") for line in first_words(self.env.get("PBS_GPUFILE")))
-        return [number for host, _, number in entries if host.partition(".")[0] == here]
+        return [(host.partition(".")[0], number) for host, _, number in entries]
