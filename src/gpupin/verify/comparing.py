@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from gpupin.text import count
@@ -12,6 +13,7 @@ from gpupin.verify.steps import Sketch, Step
 _TOLERANCES = {16: 3e-2, 32: 1e-3, 64: 1e-7}
 _GROWTH = 4
 _NOISE = 0.01  # a gradient that is this small beside the largest may be nothing but rounding
+_DIVIDE = "nothing divides the data. Use gpupin.shard(loader), or gpupin.shard(batch)"
 
 
 class Result(Enum):
@@ -52,20 +54,28 @@ def first_difference(alone: Sequence[Step], ranks: Sequence[Sequence[Step]]) -> 
     return None
 
 
+def judge_lone_ranks(ranks: Sequence[Sequence[Step]]) -> Verdict | None:
+    """Ranks that have joined no process group are separate copies, whatever their gradients."""
+    if all(step.in_group for steps in ranks for step in steps):
+        return None
+    summary = f"the {len(ranks)} ranks train separate copies of the model, since they join no process group"
+    advice = "the script was not made parallel. Use gpupin.parallel(model) and gpupin.shard(loader)"
+    return Verdict(Result.DIFFERENT, summary, "not-divided", advice)
+
+
 def judge(alone: Sequence[Step], ranks: Sequence[Sequence[Step]], again: Sequence[Step] | None) -> Verdict:
     """`again` is a second run of one process. It is needed only if the first differs from the ranks."""
     if not any(any(sketch.values) for step in alone for sketch in step.gradients.values()):
         return unknown("no-gradients", "one process had no gradient in these steps", "more --steps")
+    if alone[-1].findings.has_whole_passes:
+        summary = f"each of the {len(ranks)} ranks goes through as many samples as one process, so none is spared work"
+        return Verdict(Result.DIFFERENT, summary, "not-divided", _DIVIDE)
+    if _do_the_same_work(ranks):
+        summary = f"the {len(ranks)} ranks do not divide the work: each computes the same loss and gradient"
+        return Verdict(Result.DIFFERENT, summary, "not-divided", _DIVIDE)
     difference = first_difference(alone, ranks)
     if difference is None:
-        for rank, steps in enumerate(ranks):
-            if len(steps) != len(alone):
-                summary = f"one process made {count(len(alone), 'step')}, and rank {rank} made {len(steps)}"
-                advice = "the script decides on a step by a value that is the rank's own, such as its loss"
-                return Verdict(Result.DIFFERENT, summary, "skipped-step", advice)
-        return Verdict(
-            Result.SAME, f"{count(len(alone), 'step')} on {len(ranks)} ranks had one process's gradients"
-        )
+        return _judge_equal_gradients(alone, ranks)
     if again is not None and first_difference(alone[: difference.step], [again]):
         advice = "seed every generator, such as numpy.random.default_rng(), and do not seed from the clock"
         return unknown("randomness", "two runs of one process differ from each other", advice)
@@ -74,16 +84,40 @@ def judge(alone: Sequence[Step], ranks: Sequence[Sequence[Step]], again: Sequenc
     sizes = {(name, sketch.size) for name, sketch in found[0].gradients.items() if name in expected.gradients}
     if any(expected.gradients[name].size != size for name, size in sizes):
         return unknown("sharded", "the ranks' parameters are not of one process's sizes, as under FSDP", None)
-    if (
-        difference.ratio is None
-        and expected.has_drawn
-        and any(s.generators != expected.generators for s in found)
-    ):
-        summary = f"the script draws random numbers as it trains, and the ranks draw others. {_describe(difference)}"
-        return unknown("randomness", summary, "turn augmentation and noise off for this check", difference)
-    return Verdict(
-        Result.DIFFERENT, _describe(difference), *_likely_cause(difference, alone, ranks), difference
+    cause, advice = _likely_cause(difference, alone, ranks)
+    doubt = expected.findings.doubt
+    if expected.has_drawn and any(step.generators != expected.generators for step in found):
+        doubt = doubt or "the script draws random numbers by a call that verify cannot follow"
+    # Other random numbers cannot make the ranks differ from each other, nor scale all gradients alike.
+    if doubt and difference.ratio is None and cause not in ("first-weights", "not-averaged"):
+        advice = "turn that noise or augmentation off for this check"
+        return unknown("randomness", f"{doubt}. {_describe(difference)}", advice, difference)
+    return Verdict(Result.DIFFERENT, _describe(difference), cause, advice, difference)
+
+
+def _do_the_same_work(ranks: Sequence[Sequence[Step]]) -> bool:
+    """Equal losses alone would not show it, since a loss of totals is the same on all ranks."""
+    steps = [alike for alike in zip(*ranks, strict=False) if any(alike[0].own_gradient.values)]
+    return bool(steps) and all(
+        len(first.own_losses) == len(other.own_losses)
+        and all(map(partial(math.isclose, rel_tol=1e-6), first.own_losses, other.own_losses))
+        and first.own_gradient.size == other.own_gradient.size
+        and not _worst({"": first.own_gradient}, {"": other.own_gradient}, _tolerance(first))
+        for first, *others in steps
+        for other in others
     )
+
+
+def _judge_equal_gradients(alone: Sequence[Step], ranks: Sequence[Sequence[Step]]) -> Verdict:
+    for rank, steps in enumerate(ranks):
+        if len(steps) != len(alone):
+            summary = f"one process made {count(len(alone), 'step')}, and rank {rank} made {len(steps)}"
+            advice = "the script decides on a step by a value that is the rank's own, such as its loss"
+            return Verdict(Result.DIFFERENT, summary, "skipped-step", advice)
+    summary = f"{count(len(alone), 'step')} on {len(ranks)} ranks had one process's gradients"
+    if alone[-1].findings.is_per_rank:
+        summary += f", for a batch {len(ranks)} times as large: the script's batch size is per rank"
+    return Verdict(Result.SAME, summary)
 
 
 def unknown(cause: str, summary: str, advice: str | None, difference: Difference | None = None) -> Verdict:
@@ -109,28 +143,34 @@ def _likely_cause(
             "the ranks' own gradients differ. Either a parameter is in no model that gpupin.parallel() was given, "
             "or the script changes gradients after backward, or skips a step on some ranks"
         )
+    if ratio and math.isclose(ratio * size, 1, rel_tol=0.05) and expected.findings.is_per_rank:
+        return "sum", (
+            "the loss is a sum, and the ranks' gradients are averaged. If it is a sum that is divided by the batch "
+            "size of one rank, the ranks are right: divide by len(batch), so that verify can tell"
+        )
     if ratio and math.isclose(ratio * size, 1, rel_tol=0.05):
         return "sum", (
             "the loss is a sum, or is divided by the whole batch's size, and the ranks' gradients are averaged. "
-            "Use a mean, or gpupin.total() of the sum"
+            "Use a mean, or gpupin.parallel()"
         )
     if ratio and math.isclose(ratio, size, rel_tol=0.05):
         return "corrected-twice", f"the loss is multiplied by {size}, or is a mean that was taken for a sum"
     if any(mine.rates != theirs.rates for mine, theirs in zip(alone[:number], ranks[0], strict=False)):
         return "learning-rate", "the learning rate depends on the number of ranks, so the weights have parted"
-    if expected.has_distributed_sampler:
+    if expected.findings.has_other_batches:
         return "other-batches", (
-            f"with a DistributedSampler each rank takes a whole batch, so a step has {size} times the samples. "
+            "the ranks' batches together have fewer different samples than one process's. "
             "gpupin.shard(loader) divides one process's batches"
         )
     if expected.has_batch_norm:
         return (
             "batch-norm",
-            "BatchNorm sees only its rank's rows. Use gpupin.parallel(model, sync_batch_norm=True)",
+            "BatchNorm sees only its rank's rows, unless it is synchronised, as gpupin.parallel() and SyncBatchNorm do",
         )
     return "between-samples", (
         "the step mixes samples, as mixup, in-batch negatives and inner loops do, or reduces over another axis, or the "
-        "ranks' data is not one process's. Compute such a loss from gpupin.gather(x, grad=True) or gpupin.total()"
+        "ranks' data is not one process's, or DDP averages means over unequal counts. "
+        "Compute such a loss from gpupin.gather(x, grad=True) or gpupin.total()"
     )
 
 

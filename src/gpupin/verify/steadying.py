@@ -1,13 +1,11 @@
 """Take out of a script what would make two runs of it differ for no reason that matters."""
 
-import inspect
 import random
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader
 
 from gpupin.boot.imports import when_imported
 from gpupin.boot.patching import around
@@ -25,7 +23,6 @@ def steady(rank: int) -> None:
         around(functional, name)(_without_dropout)
     around(functional, "scaled_dot_product_attention")(_attend_to_all)
     around(nn.RNNBase, "__init__")(_make_rnn)
-    around(DataLoader, "__init__")(_make_loader)
 
 
 def _without_dropout(original: Any, input: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -41,17 +38,3 @@ def _attend_to_all(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _make_rnn(original: Any, rnn: nn.RNNBase, *args: Any, **kwargs: Any) -> None:
     original(rnn, *args, **kwargs)
     rnn.dropout = 0.0
-
-
-def _make_loader(original: Any, *args: Any, **kwargs: Any) -> None:
-    """Samples are loaded in the rank itself, where it shows whether they draw random numbers."""
-    call = inspect.signature(original).bind(*args, **kwargs)
-    for name in (
-        "num_workers",
-        "prefetch_factor",
-        "persistent_workers",
-        "multiprocessing_context",
-        "timeout",
-    ):
-        call.arguments.pop(name, None)
-    original(**call.arguments)
