@@ -1,10 +1,12 @@
 """Many jobs on four stand-in GPUs, while jobs are killed, claim files deleted and GPUs lost, all at random.
-Some of the jobs are detached, and some are sweeps. None of their runs may be lost or repeated.
+Some of the jobs are detached, and some are sweeps. Meanwhile gpupin is reinstalled under them, their lock file is
+deleted, and (for root) their disk fills up. None of their runs may be lost, repeated or wrongly called done.
 
 The long form: `python tests/soak.py --jobs 500 --seed 1`.
 """
 
 import argparse
+import math
 import os
 import random
 import shutil
@@ -12,11 +14,12 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from itertools import cycle
 from pathlib import Path
 
 import psutil
-from support import GPUPIN, PATIENCE, TESTBED, Host, build_library
+from support import GPUPIN, PATIENCE, TESTBED, Host, build_library, fill
 
 from gpupin.records.store import Store
 
@@ -39,6 +42,7 @@ if sys.argv[2] == "daemon":
     subprocess.Popen(["sleep", "600"], pass_fds=locks, start_new_session=True)
 print("working", flush=True)
 time.sleep(float(sys.argv[1]))
+print("finished")
 """
 REQUESTS = (["run"], ["run"], ["run", "--gpus", "2"], ["launch", "--gpus", "2"], ["launch", "--on", "1,2,3"])
 VICTIMS = (None, None, "rank", "keeper", "supervisor", "group", "waiter")
@@ -106,12 +110,50 @@ class Unattended:
     def __init__(self, host, seed, struck):
         self.host, self.rng, self.struck = host, random.Random(seed), struck
         self.numbers, self.spared = [], set()
+        # Only these jobs use the copy. A command that is typed in the middle of a reinstall may well fail.
+        self.package = host.with_own_installation()
+        self.env = {"PYTHONPATH": host.env.pop("PYTHONPATH")}
+        self.disk = Path(host.env["XDG_STATE_HOME"])
+        self.troubles = cycle([self.reinstall, self.delete_lock, self.fill_disk])
+        self.cure, self.next_trouble = None, math.inf
+
+    def suffer(self):
+        """One trouble follows another, and each lasts for a moment."""
+        if time.monotonic() < self.next_trouble:
+            return
+        self.cure = self.recover() if self.cure else next(self.troubles)()
+        self.next_trouble = time.monotonic() + self.rng.uniform(0.3, 1.5)
+
+    def recover(self):
+        if self.cure:
+            self.cure()
+
+    def reinstall(self):
+        """As pip does it: the old files are moved aside, and the new ones come one by one."""
+        self.struck["reinstall"] += 1
+        old = self.package.rename(self.package.with_name("old"))
+        return lambda: (shutil.copytree(old, self.package), shutil.rmtree(old))
+
+    def delete_lock(self):
+        self.struck["lock file"] += 1
+        (self.host.records / "lock").unlink(missing_ok=True)
+
+    def fill_disk(self):
+        if self.disk.is_mount():
+            self.struck["full disk"] += 1
+            fill(self.disk)
+            return (self.disk / "filler").unlink
 
     def submit(self, worker, name):
         # These requests name no GPU, so a lost one never refuses them.
         verb, *options = self.rng.choice(REQUESTS[:-1])
         each = self.rng.choice([[], ["--each", "n=1-3"]])
-        numbers = self.host.detach(*options, *each, worker, "0.2", "alone", f"{name}.{{n}}", verb=verb)
+        words = [verb, "-d", *options, *each, worker, "0.2", "alone", f"{name}.{{n}}"]
+        result = self.host.gpupin(*words, status=None, **self.env)
+        if not (numbers := result.stdout.split()):
+            assert "No space left" in result.stderr, result.stderr
+            return
+        self.next_trouble = min(self.next_trouble, time.monotonic())
         self.struck["sweep" if each else "detached"] += 1
         self.numbers += numbers
         self.spared.update(numbers)
@@ -124,24 +166,46 @@ class Unattended:
                 self.host.gpupin("stop", victim)
             self.struck["killed run" if owner else "stopped run"] += 1
 
+    def ended(self, numbers):
+        if numbers:
+            self.host.gpupin("wait", *numbers, status=None)
+        return {str(job["id"]): job for job in self.host.jobs()}
+
     def faults(self):
-        if self.numbers:
-            self.host.gpupin("wait", *self.numbers, status=None)
+        self.recover()
+        jobs = self.ended(self.numbers)
+        # A full disk fails a run, and `rerun --failed` must then find just that run.
+        cramped = {n for n in self.spared if jobs[n]["state"] == "failed" and "No space" in jobs[n]["error"]}
+        again = self.host.gpupin("rerun", "--failed", *self.spared).stdout.split() if self.spared else []
+        jobs = self.ended(again)
         file = self.host.folder / "runs"
         starts = Counter(file.read_text().split() if file.exists() else ())
-        jobs = {str(job["id"]): job for job in self.host.jobs()}
+        name = {number: jobs[number]["command"][-1] for number in (*self.numbers, *again)}
         faults = [
             f"job {number} is still {job['state']}" for number, job in jobs.items() if job["state"] in LIVE
         ]
-        faults += [f"run {name} was started {times} times" for name, times in starts.items() if times > 1]
-        for number in self.spared:
-            if jobs[number]["state"] != "done" or not starts[jobs[number]["command"][-1]]:
+        if sorted(map(name.get, cramped)) != sorted(map(name.get, again)):
+            faults.append(f"jobs {sorted(cramped)} had no room, and {again} were run again")
+        starts -= Counter(name[number] for number in cramped if jobs[number]["started"])
+        faults += [f"run {run} was started {times} times" for run, times in starts.items() if times > 1]
+        for number in (self.spared - cramped).union(again):
+            if jobs[number]["state"] != "done" or not starts[name[number]]:
                 faults.append(f"job {number} was lost: {jobs[number]}")
+        for number in name:
+            log = self.host.log(number)
+            if jobs[number]["state"] == "done" and not ("working" in log and "finished" in log):
+                faults.append(f"job {number} is done, and its log is {log!r}")
+        self.struck["run without room"] += len(cramped)
         return faults
 
 
 def soak(host, jobs, seed, share_claims=True):
     """Gives a count of what was killed, deleted or lost, and a list of what went wrong."""
+    with host.small_disk(f"{jobs * 128}k") if os.geteuid() == 0 else nullcontext():
+        return _soak(host, jobs, seed, share_claims)
+
+
+def _soak(host, jobs, seed, share_claims):
     rng, worker, struck, faults = random.Random(seed), host.script(WORKER), Counter(), []
     (scratch := host.folder / "tmp").mkdir()
     host.has(machine()).env |= {"SOAK": str(host.folder), "TMPDIR": str(scratch)}
@@ -149,6 +213,7 @@ def soak(host, jobs, seed, share_claims=True):
     mishaps, unattended = Mishaps(host, seed, struck), Unattended(host, seed, struck)
     while started < jobs or running:
         mishaps.happen()
+        unattended.suffer()
         if started < jobs and len(running) < AT_ONCE:
             words = [*rng.choice(REQUESTS), "--wait", worker, str(rng.uniform(0.1, 0.4))]
             own = {} if share_claims else {"GPUPIN_CLAIMS_DIR": str(host.folder / f"claims{started}")}

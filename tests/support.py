@@ -2,15 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 import textwrap
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+import gpupin
 
 ROOT = Path(__file__).parent.parent
 TESTBED = ROOT / "tests" / "testbed"
@@ -68,6 +71,13 @@ def alive(pid):
 
 def idle_gpus(number):
     return "gpu\n" * number
+
+
+def fill(disk):
+    """Use up the room of a `Host.small_disk`."""
+    assert disk.is_mount()
+    with suppress(OSError):
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).total))
 
 
 class Job(subprocess.Popen):
@@ -131,6 +141,21 @@ class Host:
     def with_cuda_driver(self):
         self.env["LD_LIBRARY_PATH"] += f":{self._libraries / 'cuda'}"
         return self
+
+    def with_own_installation(self):
+        """From now on the command loads gpupin from a copy, which the test may remove. Return that copy."""
+        self.env["PYTHONPATH"] = str(self.folder / "site-packages")
+        return shutil.copytree(gpupin.__path__[0], self.folder / "site-packages" / "gpupin")
+
+    @contextmanager
+    def small_disk(self, size):
+        """Keep the records on a file system of their own. It needs root."""
+        (disk := self.folder / "state").mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", disk], check=True)
+        try:
+            yield disk
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
 
     def script(self, text, name="script.py"):
         path = self.folder / name
@@ -199,6 +224,14 @@ class Host:
     def states(self):
         return [job["state"] for job in self.jobs()]
 
+    def plant(self, number, record, machine=None):
+        """Write a job's record as given, and return its folder."""
+        (folder := self.records.parent / (machine or self.records.name) / str(number)).mkdir(parents=True)
+        (folder / "job.json").write_bytes(
+            record if isinstance(record, bytes) else json.dumps(record).encode()
+        )
+        return folder
+
     def log(self, number):
         path = self.records / str(number) / "log"
         return path.read_text() if path.exists() else ""
@@ -214,7 +247,7 @@ class Host:
         for job in self._jobs:
             job.kill()
             job.wait()
-        for process in self.processes() if any(self.records.glob("*/log")) else ():
+        for process in self.processes() if any(self.records.parent.glob("*/*/log")) else ():
             with suppress(psutil.Error):
                 process.kill()
 

@@ -81,7 +81,7 @@ def test_a_job_that_answers_stop_with_status_0_is_not_done_even_after_ctrl_z(hos
     job = host.start("run", "sh", "-c", "trap 'exit 0' TERM; echo ready; while :; do sleep 0.05; done")
     os.killpg(job.expect("ready").pid, signal.SIGSTOP)
     host.gpupin("stop", "1")
-    assert (job.finish(), host.states()) == (0, ["stopped"])
+    assert (job.finish(), host.states()) == (143, ["stopped"])
     host.gpupin("wait", "1", status=1)
 
 

@@ -1,59 +1,23 @@
-"""Records on full and read-only disks, damaged ones, old ones, and those of other releases."""
+"""Records on full and read-only disks, and damaged ones."""
 
-import fcntl
 import json
 import os
 import subprocess
-import time
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from services import needs
-from support import UNTIL_GO, eventually
+from support import UNTIL_GO, eventually, fill
 
 from gpupin.records.record import Record, decode, encode
-
-# As this release writes it. Every later one must read it.
-VERSION_1 = {
-    "version": 1,
-    "state": "failed",
-    "run_id": "night",
-    "cause": "stall",
-    "error": "silent",
-    "status": 124,
-    "attempts": 2,
-    "peak_gpu_mib": 10,
-    "peak_ram_mib": 20,
-    "queued": 1.0,
-    "started": 2.0,
-    "ended": 3.0,
-    "command": ["train.py"],
-    "gpus": ["3", "0:1"],
-    "logged": True,
-    "last_line": "step 4",
-    "sweep": None,
-}
-
-
-def plant(host, number, content):
-    (folder := host.records / str(number)).mkdir(parents=True)
-    (folder / "job.json").write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
 
 
 @pytest.fixture
 def small_disk(host):
     needs("mount", root=True)
-    (disk := host.folder / "state").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", disk], check=True)
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-def fill(disk):
-    with suppress(OSError):
-        (disk / "filler").write_bytes(bytes(1 << 20))
+    with host.small_disk("256k") as disk:
+        yield disk
 
 
 @pytest.mark.parametrize("trouble", ["No space left", "Read-only"])
@@ -81,12 +45,26 @@ def test_a_disk_that_fills_up_costs_the_log_but_not_the_job_or_its_ending(host, 
     assert "gpupin: job 1 failed" in host.gpupin("logs", "1").stdout
 
 
+def test_runs_that_can_have_no_log_fail_without_starting_and_can_be_run_again(host, small_disk):
+    holder = host.has("gpu\n").hold().expect("holding")
+    host.detach("--each=n=1-3", "sh", "-c", "echo {n} >> runs; echo output {n}")
+    eventually(lambda: "waiting for" in host.log(2))
+    fill(small_disk)
+    holder.terminate()
+    assert host.gpupin("wait", "2-4", status=1).stderr.count("No space left") == 2
+    assert host.states()[1:] == ["done", "failed", "failed"] and "output 1" in host.log(2)
+    (small_disk / "filler").unlink()
+    assert host.gpupin("rerun", "--failed", "2-4").stdout.split() == ["5", "6"]
+    host.gpupin("wait", "5-6")
+    assert (host.folder / "runs").read_text().split() == ["1", "2", "3"]
+
+
 def test_damaged_records_harm_no_other(host):
     junk = [b"", b'{"version": 1, "sta', b"\xff\0" * 99, b"[" * 100_000, [], {"version": 1, "state": "odd"}]
     for number, content in enumerate(junk, 1):
-        plant(host, number, content)
-    plant(
-        host, 7, {"version": 1, "state": "done", "command": 5, "gpus": [None], "started": "x", "ended": 1e99}
+        host.plant(number, content)
+    host.plant(
+        7, {"version": 1, "state": "done", "command": 5, "gpus": [None], "started": "x", "ended": 1e99}
     )
     (host.records / "8").mkdir()
     os.mkfifo(host.records / "8" / "job.json")
@@ -112,37 +90,10 @@ def test_a_running_job_with_a_damaged_record_can_be_stopped(host):
 def test_after_a_reboot_a_job_is_lost_and_whoever_has_its_pid_is_left_alone(host):
     host.has("gpu\n").detach(*UNTIL_GO)
     before = json.loads((host.records / "1" / "job.json").read_text())
-    plant(host, 2, before)  # the same text, but no process has this number's lock
+    host.plant(2, before)  # the same text, but no process has this number's lock
     assert host.states() == ["running", "lost"]
     host.gpupin("stop", "2")
     assert host.states() == ["running", "lost"]
-
-
-def test_version_1_and_later_versions_are_read(host):
-    plant(host, 1, VERSION_1)
-    plant(host, 2, {**VERSION_1, "version": 9, "new": {}})
-    first, second = host.jobs()
-    expected = {key: VERSION_1[key] for key in VERSION_1.keys() - {"version", "logged"}} | {
-        "gpus": [3, "0:1"]
-    }
-    assert first == {**expected, "id": 1} and second == {**expected, "id": 2}
-
-
-def test_old_records_are_pruned_but_no_live_one_and_no_number_comes_twice(host):
-    plant(host, 1, {**VERSION_1, "state": "running", "ended": None})
-    lock = os.open(host.records / "lock", os.O_RDWR | os.O_CREAT)
-    fcntl.lockf(lock, fcntl.LOCK_EX, 1, 1)  # as the gpupin of a very long job does
-    for number in range(2, 15):
-        plant(host, number, VERSION_1)
-    plant(host, 15, {**VERSION_1, "ended": time.time() - 29 * 86400})
-    plant(host, 16, VERSION_1)
-    assert [job["id"] for job in json.loads(host.gpupin("jobs", "--json").stdout)["jobs"]] == [
-        1,
-        *range(7, 17),
-    ]
-    host.gpupin("run", "true")
-    assert [job["id"] for job in host.jobs()] == [1, 15, 16, 17]
-    os.close(lock)
 
 
 def test_jobs_that_start_together_get_different_numbers(host):

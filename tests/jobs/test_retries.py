@@ -98,6 +98,18 @@ def test_a_stall_shows_each_ranks_stack_and_fails_the_attempt(host):
     assert host.jobs()[1]["cause"] == "stall"
 
 
+def test_stall_sees_the_lines_of_a_c_program_which_still_sees_no_terminal(host):
+    source = r"""
+        #include <stdio.h>
+        #include <unistd.h>
+        int main() { while (access("go", F_OK)) { printf("tty %d\n", isatty(1)); usleep(500000); } }
+    """
+    host.call("cc", "-o", "steps", host.script(source, "steps.c"))
+    job = host.start("run", "--stall=3s", "sh", "-c", "./steps; true").expect("tty 0\n", 9)
+    (host.folder / "go").touch()
+    assert job.finish() == 0
+
+
 def test_neither_a_progress_bar_nor_ctrl_z_is_a_stall(host):
     script = "for i in $(seq 16); do printf .; sleep 0.25; done"
     job = host.start("run", "--stall=3s", "sh", "-c", script).expect("..")

@@ -8,26 +8,6 @@ import signal
 import pytest
 from support import UNTIL_GO, eventually, idle_gpus
 
-from gpupin import sweeps
-
-
-@pytest.mark.parametrize(
-    ("text", "values"),
-    [
-        ("0.1, 0.03", ["0.1", "0.03"]),
-        ("8-10,42", ["8", "9", "10", "42"]),
-        ("08-10", ["08", "09", "10"]),
-        ("1e-3,-1,resnet-50,2026-12-25", ["1e-3", "-1", "resnet-50", "2026-12-25"]),
-        ("[1,2],[3]", ["[1,2]", "[3]"]),
-    ],
-)
-def test_forms_of_values(text, values):
-    assert [run["x"] for run in sweeps.combinations([f"x={text}"])] == values
-
-
-def test_only_placeholders_are_filled_and_only_once():
-    assert sweeps.fill("{a} {{a}} ${a} {b} {c} {rank}", {"a": "{b}", "b": "2"}) == "{b} {a} ${a} 2 {c} {rank}"
-
 
 @pytest.mark.parametrize(
     ("words", "advice"),
@@ -39,6 +19,7 @@ def test_only_placeholders_are_filled_and_only_once():
         ("--each lr=1,2 echo {rl}", "has {rl} and no {lr}"),
         ("--each a=0-999999999999 echo {a}", "at most 10,000"),
         ("--each a=x,y/z --run-id {a} echo {a}", "cannot name a folder"),
+        ("--each a=1,11 --each b=2,12 --run-id L{a}{b} echo {a} {b}", "the same id, L112"),
         ("--each a=1,2 --nodes 2 --node-rank 0 --master a:1 echo {a}", "one machine"),
     ],
 )

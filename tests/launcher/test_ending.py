@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import psutil
@@ -11,6 +12,13 @@ from support import alive, eventually
 from gpupin.explain.crash import last_crash, lost_its_peer
 
 TWO_RANKS = ["launch", "--on", "5,6"]
+# A Python that survives USR1, and runs a shell's script.
+UNDER_PYTHON = [
+    sys.executable,
+    "-c",
+    "import signal as s, subprocess, sys; s.signal(s.SIGUSR1, lambda *_: 0); subprocess.run(sys.argv[1:])",
+    *("sh", "-c"),
+]
 
 COUNT_SIGNALS = """
     import os, signal, sys, time
@@ -107,7 +115,7 @@ def test_signals_reach_each_rank_once(host, to_group):
         job.expect(f"got {number:d}", 2)
         psutil.wait_procs([psutil.Process(job.pid)], timeout=0.3)  # time for a second one to arrive
     (host.folder / "stop").touch()
-    assert job.finish() == 0
+    assert job.finish() == 143
     got = [line for line in job.out.splitlines() if line.startswith("got")]
     assert sorted(got) == sorted(f"got {number:d} on {rank}" for number in numbers for rank in (0, 1))
 
@@ -158,12 +166,31 @@ def test_nothing_outlives_a_kill_while_ranks_still_start(host, kill):
     assert "Traceback" not in job.err
 
 
-def test_what_a_command_leaves_running_is_stopped(host):
-    job = host.start("run", "--grace", "0.2s", "sh", "-c", FAMILY.replace("wait", "sleep 0.3"))
+def test_what_a_python_leaves_running_is_stopped(host):
+    job = host.start("run", "--grace", "0.2s", *UNDER_PYTHON, FAMILY.replace("wait", "sleep 0.3"))
     assert job.finish() == 0
     assert len(pids(job)) == 4
     assert not any(map(alive, pids(job)))
     assert "left running were stopped" in job.err
+
+
+@pytest.mark.parametrize("verb", ["run", "launch"])
+@pytest.mark.parametrize("name", ["TERM", "HUP", "INT"])
+def test_a_job_that_saves_and_exits_with_0_when_told_to_end_has_not_completed(host, verb, name):
+    script = f"trap 'echo saved; exit 0' {name}; echo ready; while :; do sleep 0.05; done"
+    job = host.start(verb, "sh", "-c", script).expect("ready")
+    job.send_signal(number := signal.Signals[f"SIG{name}"])
+    assert (job.finish(), job.out, host.states()) == (128 + number, "ready\nsaved\n", ["stopped"])
+
+
+def test_usr1_reaches_the_script_behind_a_wrapper_that_would_die_of_it(host):
+    job = host.start("run", "sh", "-c", 'python "$0"; echo went on', host.script(COUNT_SIGNALS)).expect(
+        "ready"
+    )
+    job.send_signal(signal.SIGUSR1)
+    job.expect(f"got {signal.SIGUSR1:d}")
+    (host.folder / "stop").touch()
+    assert job.finish() == 0 and job.out.endswith("went on\n")
 
 
 def test_nohup_survives_a_hangup(host):
@@ -256,6 +283,6 @@ def test_a_rank_that_has_raised_is_not_kept_alive_by_its_threads(host):
 def test_after_a_signal_that_the_job_survived_leftovers_are_still_asked_to_end(host):
     helper = "trap 'echo cleaned; exit' TERM; touch up; while :; do sleep 0.1; done"
     script = 'trap : USR1; kill -USR1 0; sh -c "$0" & until [ -e up ]; do sleep 0.1; done'
-    job = host.start("run", "sh", "-c", script, helper)
+    job = host.start("run", *UNDER_PYTHON, script, helper)
     assert job.finish() == 0
     assert "cleaned" in job.out

@@ -70,9 +70,14 @@ def test_log_dir_keeps_each_ranks_output_and_loses_no_earlier_run(host):
     assert [log.count(text) for text in ("o1\n", "e1\n", "cuda:1 = GPU 6", "o0")] == [2, 2, 2, 0]
 
 
-def test_a_log_that_cannot_be_written_does_not_end_the_job(host):
+def test_log_dir_is_private(host):
+    host.call("sh", "-c", "umask 022; gpupin run --log-dir logs --run-id x echo secret")
+    assert [(host.folder / name).stat().st_mode & 0o777 for name in ("logs", "logs/x.log")] == [0o700, 0o600]
+
+
+def test_a_log_that_cannot_be_written_fails_the_job_only_at_its_end(host):
     (host.folder / "x.log").symlink_to("/dev/full")
-    result = host.gpupin("run", "--log-dir", ".", "--run-id", "x", "echo", "ran")
+    result = host.gpupin("run", "--log-dir", ".", "--run-id", "x", "echo", "ran", status=1)
     assert result.stdout == "ran\n"
     assert "No space left" in result.stderr
     assert "cannot make the log folder" in host.refusal("run", "--log-dir", "machine.txt/x", "true")

@@ -1,13 +1,15 @@
-from soak import soak
+import os
+
+from soak import VICTIMS, soak
 
 
 def test_random_faults_leave_nothing_behind_and_no_gpu_is_given_twice(host):
     struck, faults = soak(host, jobs=30, seed=1)
     assert faults == []
-    assert (
-        min(struck.pop("claim file"), struck.pop("lost GPU"), struck.pop("sweep"), struck.pop("detached")) > 0
-    )
-    assert sum(struck.values()) - struck["claims folder"] >= 5
+    always = ["claim file", "lost GPU", "sweep", "detached", "reinstall", "lock file"]
+    assert [kind for kind in always if not struck[kind]] == []
+    assert struck["full disk"] or os.geteuid() != 0
+    assert sum(struck[victim] for victim in filter(None, set(VICTIMS))) >= 5
 
 
 def test_the_soak_notices_jobs_that_cannot_see_each_other(host):

@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Any
 
+from gpupin import variables
 from gpupin.cli.parser import Parser
 from gpupin.cluster.run_id import check_run_id, new_run_id
 from gpupin.cluster.scheduler import Scheduler
@@ -16,11 +17,13 @@ from gpupin.cluster.task_group import TaskGroup
 from gpupin.errors import GpupinError, bad_usage
 from gpupin.launcher import command, options, wrappers
 from gpupin.launcher.job import run_job, summary
+from gpupin.launcher.job_input import JobInput
 from gpupin.launcher.outcome import Ending, Outcome
 from gpupin.launcher.planning import planned
 from gpupin.launcher.recorder import Recorder
 from gpupin.placement.plan import JobSpec, Plan, with_restarts
 from gpupin.placement.request import Request, make_request
+from gpupin.records.cleaning import expire_starts
 from gpupin.records.record import Record
 from gpupin.records.store import Start, Store
 from gpupin.text import listed, printable, say
@@ -39,7 +42,8 @@ def parse_job(verb: str, description: str, examples: str, words: list[str]) -> a
     parser.add_argument("--gpu", "--device", "--devices", dest="ambiguous", help=argparse.SUPPRESS)
     parser.add_argument("--nproc-per-node", "--nproc_per_node", dest="per_node", help=argparse.SUPPRESS)
     parser.add_command()
-    parser.set_defaults(verb=verb, words=words)
+    repeats = [int(number) for number in os.environ.pop(variables.RERUN, "").split(",") if number.isdecimal()]
+    parser.set_defaults(verb=verb, words=words, repeats=repeats)
     while True:
         args, unknown = parser.parse_known_args(words)
         # The shell splits an unquoted `--on 0, 1`, and the 1 then looks like the start of the command.
@@ -161,23 +165,29 @@ def carry_out(
             heading, plan = summary(plan), wrappers.contained(plan, env)
             print(json.dumps(_plan_json(plan), indent=2) if args.json else _plan_text(heading, plan))
         return Outcome(Ending.SUCCEEDED, 0)
-    record = Record(0, run_id=job.run_id, command=args.command, queued=time.time())
-    if not args.detach:
-        return run_job(job, request, env, Recorder(Store(env), record, how_started(args), quiet=job.quiet))
-    from gpupin.launcher.detach import DetachedRecorder
+    store, record = Store(env), Record(0, run_id=job.run_id, command=args.command, queued=time.time())
+    expire_starts(store)
+    if args.repeats:
+        record = record._replace(rerun_of=store.read(args.repeats[0]).original)
+    if args.detach:
+        from gpupin.launcher.detach import DetachedRecorder
 
-    return run_job(
-        job, request, env, DetachedRecorder(Store(env), record, how_started(args), quiet=job.quiet)
-    )
+        return run_job(job, request, env, DetachedRecorder(store, record, how_started(args), quiet=job.quiet))
+    start = (
+        None if variables.VERIFY in env else how_started(args)
+    )  # a trial of `verify` is not the user's job
+    return run_job(job, request, env, Recorder(store, record, start, quiet=job.quiet))
 
 
 def how_started(args: argparse.Namespace) -> Start:
-    """The environment may hold secrets, so it is stored only for a detached job."""
+    """The environment may hold secrets, so it is stored only for a job that has a log."""
     try:
         folder = os.getcwd()
     except OSError:  # it has been deleted
         folder = ""
-    return Start([args.verb, *args.words], folder, dict(os.environ) if args.detach else None)
+    os.umask(umask := os.umask(0o077))
+    environment = dict(os.environ) if args.detach or args.each else None
+    return Start([args.verb, *args.words], folder, environment, umask, bool(JobInput(args.command)))
 
 
 def check_unattended(
@@ -193,8 +203,28 @@ def check_unattended(
         raise bad_usage(
             "--detach would return at once, and this job's launcher would then end it", "gpupin submit"
         )
-    if args.detach and (scheduler.in_allocation or not scheduler.is_outermost):
-        say("warning: a job that is detached inside another job ends when that one does")
+    if args.detach or args.each:
+        _refuse_input(args)
+    if args.detach and scheduler.in_allocation and variables.JOB_INFO not in scheduler.env:
+        say("warning: a job that is detached inside a scheduler's job ends when that one does")
+
+
+def _refuse_input(args: argparse.Namespace) -> None:
+    given, who = JobInput(args.command), "the runs of a sweep get" if args.each else "a detached job gets"
+    if given.is_program:
+        raise bad_usage(
+            f"the command reads its program from stdin, and {who} none", "put the program in a file"
+        )
+    if given.on_stdin:
+        raise bad_usage(
+            f"the command is given input on stdin, and {who} none",
+            "sh -c 'COMMAND < FILE', so that the job opens the file itself",
+            "< /dev/null, if the input is not for the job",
+        )
+    if args.each and given.pipes:
+        raise bad_usage(
+            f"{given.pipes[0]} is a pipe, which only the first run could read", "put its content in a file"
+        )
 
 
 def _plan_json(plan: Plan) -> dict[str, Any]:

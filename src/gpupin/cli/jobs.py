@@ -10,17 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupin.cli.parser import Parser
+from gpupin.errors import bad_usage
+from gpupin.records.cleaning import disk_use, expire_starts, prune
 from gpupin.records.log import last_line
 from gpupin.records.record import DONE, RUNNING, STOPPED, WAITING, Record, totals
 from gpupin.records.store import LOG, Store
-from gpupin.text import printable, say
-from gpupin.units import MIB, format_age, format_size
+from gpupin.text import count, printable, say
+from gpupin.units import GIB, MIB, format_age, format_size, parse_duration
 
 _DESCRIPTION = """\
 Show your jobs on this machine: those that wait or run, those that ended in the last day,
 and at least the last ten."""
 _EXAMPLES = """\
   gpupin jobs --watch
+  gpupin jobs --prune 30d
   gpupin jobs --all --json | jq '.jobs[] | select(.state == "failed") | .id'"""
 _HEADINGS = ("JOB", "state", "GPUs", "time", "GPU peak", "RAM peak")
 _RECENT = 86400  # seconds
@@ -29,15 +32,30 @@ _ROWS_OF_A_KIND = 20  # of one sweep's runs that wait, are done, or were stopped
 _MAX_COMMAND = 1000  # characters
 _ALIGNED_COMMAND = 60  # a longer command does not push the other rows' notes aside
 _REFRESH = 1.0  # seconds
+_MUCH_DISK = GIB
 
 
 def main(words: list[str]) -> int:
     parser = Parser("jobs", _DESCRIPTION, _EXAMPLES)
-    parser.add_argument("--all", action="store_true", help="show every job that has a record")
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="show every job that has a record; with --prune, also other machines'",
+    )
     parser.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
     parser.add_argument("--json", action="store_true", help="print JSON; with --watch, a line each time")
+    parser.add_argument(
+        "--prune", metavar="AGE", help="delete the records and logs of jobs that ended so long ago"
+    )
     args = parser.parse_args(words)
     store = Store()
+    if args.prune is not None:
+        if args.watch or args.json:
+            raise bad_usage("--prune shows no jobs, so it cannot go with --watch or --json")
+        jobs, size = prune(store, parse_duration(args.prune), everywhere=args.all)
+        say(f"deleted the records and logs of {count(jobs, 'job')}, which took {format_size(size)}")
+        return 0
+    expire_starts(store)
     ended: dict[int, Record] = {}  # these never change, so --watch reads them once
 
     def read() -> list[Record]:
@@ -55,7 +73,10 @@ def main(words: list[str]) -> int:
             return 0
         time.sleep(_REFRESH)
     if records := read():
-        print(*_table(store, records, everything=args.all), sep="\n")
+        print(*_table(store, records, everything=args.all), sep="\n", flush=True)
+        if (size := disk_use(store, [record.id for record in records])) >= _MUCH_DISK:
+            cure = "`gpupin jobs --prune 30d` deletes those of jobs that ended 30 days ago or more"
+            say(printable(f"records and logs take {format_size(size)} in {store.path}; {cure}"))
     else:
         say("you have no jobs on this machine yet; `gpupin run -d train.py` starts one")
     return 0
@@ -83,8 +104,8 @@ def _watch(store: Store, read: Callable[[], list[Record]], *, everything: bool) 
 def _recent(records: Sequence[Record]) -> list[Record]:
     """A sweep is shown whole, or not at all."""
     since, last = time.time() - _RECENT, {record.id for record in records[-_AT_LEAST:]}
-    recent = {r.sweep or r.id for r in records if r.is_live or r.id in last or r.last_seen > since}
-    return [record for record in records if (record.sweep or record.id) in recent]
+    recent = {r.first for r in records if r.is_live or r.id in last or r.last_seen > since}
+    return [record for record in records if record.first in recent]
 
 
 def _as_json(store: Store, record: Record) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 
 from gpupin import variables
@@ -11,14 +13,16 @@ from gpupin.cluster.leaks import outside_any_launcher
 from gpupin.cluster.scheduler import find_scheduler
 from gpupin.errors import GpupinError
 from gpupin.launcher.command import GPUPIN
+from gpupin.records.cleaning import KEEP_START_DAYS, has_expired
 from gpupin.records.naming import find_jobs
-from gpupin.records.record import Record
+from gpupin.records.record import DONE, Record
 from gpupin.records.store import Start, Store
 from gpupin.text import say
 
 _DESCRIPTION = """\
-Start jobs again, detached, with the options, folder and environment that they had, and
-print their new numbers. A job that ran in the foreground gets this shell's environment."""
+Start jobs again, detached, with the options, folder, environment and umask that they had,
+and print their new numbers. A single job that ran in the foreground gets this shell's
+environment."""
 _EXAMPLES = """\
   gpupin rerun 42
   gpupin rerun --failed 42-81     those runs of a sweep that failed or were lost"""
@@ -27,42 +31,82 @@ _EXAMPLES = """\
 def main(words: list[str]) -> int:
     parser = Parser("rerun", _DESCRIPTION, _EXAMPLES)
     parser.add_jobs("+")
-    parser.add_argument("--failed", action="store_true", help="only those that failed or were lost")
+    parser.add_argument(
+        "--failed", action="store_true", help="only those that failed or were lost, and have not been mended"
+    )
     args = parser.parse_intermixed_args(words)
     store = Store()
-    jobs = [job for job in find_jobs(store, args.jobs) if job.has_failed or not args.failed]
-    if not jobs:
-        say("none of those jobs has failed")
-    if live := next((job for job in jobs if job.is_live), None):
-        raise GpupinError(
-            f"job {live.id} is still {live.state}", fixes=[f"gpupin stop {live.id}", "--failed"]
-        )
+    with suppress(OSError):
+        store.locks.take_turn()  # of two commands at once, the second must see the first one's jobs
+    jobs = find_jobs(store, args.jobs).jobs
+    oldest = min(job.original for job in jobs)
+    reruns = defaultdict(list)
+    for record in (store.read(number) for number in store.numbers() if number > oldest):
+        reruns[record.rerun_of].append(record)
+    if args.failed:
+        jobs = _still_failing(jobs, reruns)
+    for job in jobs:
+        # Two jobs with one run id would share their checkpoints.
+        for twin in (job, *reruns[job.original]):
+            if twin.is_live and twin.run_id == job.run_id:
+                fixes = [f"gpupin stop {twin.id}", "--failed"]
+                raise GpupinError(f"job {twin.id} is still {twin.state}, as run {twin.run_id}", fixes=fixes)
     # The runs of a sweep go together, as a smaller sweep. All jobs are checked before the first one starts.
-    groups = [list(group) for _, group in groupby(jobs, key=lambda job: job.sweep or job.id)]
-    starts = [_prepare(store, group) for group in groups]
-    statuses = [
-        subprocess.run([*GPUPIN, *start.arguments], cwd=start.folder, env=start.environment).returncode
-        for start in starts
-    ]
-    return next(filter(None, statuses), 0)
+    jobs = list({job.original: job for job in jobs}.values())
+    starts = [_prepare(store, list(runs)) for _, runs in groupby(jobs, key=lambda job: job.first)]
+    return next(filter(None, [_start(start) for start in starts]), 0)
+
+
+def _still_failing(jobs: Sequence[Record], reruns: Mapping[int | None, Sequence[Record]]) -> list[Record]:
+    failed = [job for job in jobs if job.has_failed]
+    if not failed:
+        say("none of those jobs has failed")
+    failing = []
+    for job in failed:
+        others = reruns[job.original]
+        if live := next((other for other in others if other.is_live), None):
+            say(f"job {job.id} is being run again, as job {live.id}")
+        elif done := next((other for other in others if other.id > job.id and other.state == DONE), None):
+            say(f"job {job.id} has been run again, and job {done.id} is done")
+        else:
+            failing.append(job)
+    return failing
+
+
+def _start(start: Start) -> int:
+    return subprocess.run(
+        [*GPUPIN, *start.arguments],
+        cwd=start.folder,
+        env=start.environment,
+        umask=-1 if start.umask is None else start.umask,
+        stdin=subprocess.DEVNULL,
+    ).returncode
 
 
 def _prepare(store: Store, runs: Sequence[Record]) -> Start:
-    job = runs[0]
-    start = store.read_start(job.id)
+    job = runs[-1]
+    start = next(filter(None, (store.read_start(run.id) for run in runs)), None)
+    refusal = f"job {job.id} cannot be run again, because"
+    retype = ["its command again, as `gpupin jobs --all` shows it"]
+    if start is None and job.command and has_expired(job):
+        reason = f"its options and environment were removed {KEEP_START_DAYS} days after it ended"
+        raise GpupinError(f"{refusal} {reason}", fixes=retype)
     # Without its record, nothing tells which run of a sweep a job was.
-    if start is None or not job.command or any((run.sweep is None) != (run.position is None) for run in runs):
-        raise GpupinError(f"job {job.id} cannot be run again, because its record is damaged")
+    if start is None or any(not run.command or (run.sweep is None) != (run.position is None) for run in runs):
+        raise GpupinError(f"{refusal} its record is damaged")
+    if start.had_input:
+        raise GpupinError(f"{refusal} its input, from stdin or a pipe, was not kept", fixes=retype)
     if not os.path.isdir(start.folder):
         raise GpupinError(f"job {job.id} ran in the folder {start.folder}, which is gone")
     if start.environment is None:
         say(f"job {job.id} ran in the foreground, so it gets this shell's environment")
     env = _valid_now(job, dict(start.environment or os.environ))
-    env["PWD"] = start.folder
-    if job.sweep:
-        env[variables.RERUN] = ",".join(str(run.position) for run in runs)
+    env |= {"PWD": start.folder, variables.RERUN: ",".join(str(run.id) for run in runs)}
+    if Store(env).path != store.path:  # the records have been moved
+        env["XDG_STATE_HOME"] = os.path.dirname(os.path.dirname(store.path))
     verb, *options = start.arguments
-    return Start([verb, *(options if start.environment else ["--detach", *options])], start.folder, env)
+    detach = [] if options[:1] == ["--detach"] else ["--detach"]
+    return start._replace(arguments=[verb, *detach, *options], environment=env)
 
 
 def _valid_now(job: Record, env: dict[str, str]) -> dict[str, str]:
@@ -75,6 +119,4 @@ def _valid_now(job: Record, env: dict[str, str]) -> dict[str, str]:
         raise GpupinError(summary, fixes=["its command again, as `gpupin jobs` shows it"])
     if env.get(variables.RUN_ID) == os.environ.get(variables.RUN_ID):
         return env
-    if variables.JOB_INFO in os.environ:
-        say("warning: a job that is detached inside another job ends when that one does")
     return {**outside_any_launcher(env), **{name: env[name] for name in [variables.MASK] if name in env}}

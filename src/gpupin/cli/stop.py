@@ -2,13 +2,15 @@
 
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
 
 from gpupin.cli.parser import Parser
 from gpupin.errors import REFUSED
-from gpupin.launcher.signals import STOP
+from gpupin.launcher.process_tree import send
+from gpupin.launcher.signals import LOOK_FOR_STOPS, STOP
 from gpupin.records.naming import find_jobs
 from gpupin.records.record import WAITING, Record, totals
 from gpupin.records.store import Store
@@ -20,7 +22,7 @@ Stop jobs, and wait until they have ended. A running job gets TERM, and KILL aft
 _EXAMPLES = """\
   gpupin stop 42
   gpupin stop 42-81     a whole sweep"""
-_QUIET_FOR = 2.0  # seconds
+_QUIET_FOR, _SWEEP_PATIENCE, _PAUSE = 2.0, 10.0, 0.02  # seconds
 
 
 def main(words: list[str]) -> int:
@@ -28,13 +30,14 @@ def main(words: list[str]) -> int:
     parser.add_jobs("+")
     args = parser.parse_args(words)
     store = Store()
-    jobs = find_jobs(store, args.jobs)
+    jobs = find_jobs(store, args.jobs).jobs
     live = [job for job in jobs if job.is_live]
     # All marks come first, or a sweep would start its next run on each GPU that a stop sets free.
     marked = {job.id for job in live if job.state == WAITING and _mark(store, job)}
     troubles = {
         job.id: trouble for job in reversed(live) if (trouble := _signal(store, job, job.id in marked))
     }
+    _tell_sweeps(store, [job for job in live if job.id in marked and job.runs])
     for number, trouble in troubles.items():
         say(printable(f"cannot stop job {number}: {trouble}"))
 
@@ -56,6 +59,19 @@ def _mark(store: Store, job: Record) -> bool:
     except OSError:
         return False
     return True
+
+
+def _tell_sweeps(store: Store, runs: Sequence[Record]) -> None:
+    """Once a sweep has dropped a run, that run stays stopped even if its folder is deleted, mark and all."""
+    runs = [run for run in runs if store.owner(run.id) is None]
+    sweeps = {store.locks.maker(run.id) for run in runs}
+    # A process that has been given a sweep's pid meanwhile ignores this signal.
+    if not [pid for pid in sweeps if pid and pid > 0 and send(pid, LOOK_FOR_STOPS)]:
+        return
+    deadline = time.monotonic() + _SWEEP_PATIENCE
+    for run in runs:
+        while store.is_alive(run.id) and time.monotonic() < deadline:
+            time.sleep(_PAUSE)
 
 
 def _signal(store: Store, job: Record, is_marked: bool) -> str | None:

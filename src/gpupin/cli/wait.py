@@ -6,7 +6,7 @@ from gpupin.records.record import DONE, totals
 from gpupin.records.store import Store
 from gpupin.text import printable, say
 
-_DESCRIPTION = "Wait until the jobs have ended. The status is 1 if any failed, was stopped or was lost."
+_DESCRIPTION = "Wait until the jobs have ended. The status is 1 unless each has a record and is done."
 _EXAMPLES = """\
   gpupin wait 42-81 && python plot.py
   gpupin wait $(gpupin run -d train.py)"""
@@ -17,10 +17,11 @@ def main(words: list[str]) -> int:
     parser.add_jobs("+")
     args = parser.parse_args(words)
     store, ended = Store(), []
-    for job in find_jobs(store, args.jobs):
+    jobs, is_whole = find_jobs(store, args.jobs)
+    for job in jobs:
         ended.append(record := store.wait_for(job))
         if record.state != DONE:
             say(printable(record.ending))
     if len(ended) > 1:
         say(totals(ended))
-    return 0 if all(record.state == DONE for record in ended) else 1
+    return 0 if is_whole and all(record.state == DONE for record in ended) else 1

@@ -69,10 +69,9 @@ def run_attempt(attempt: Attempt, tend: Callable[[], int | None] = lambda: None)
         attempt.processes_gone()
     if interrupted and status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
-    outcome = _outcome(status, shared)._replace(signals=tuple(came))
-    if status == 0 and any(
-        time.monotonic() - came[number] < GRACE_AFTER_SIGNAL for number in came.keys() & signals.PASSED_ON
-    ):
+    outcome = _outcome(status, shared)._replace(signals=tuple(came), typed=interrupted)
+    lately = time.monotonic() - max(GRACE_AFTER_SIGNAL, attempt.plan.job.grace or 0)
+    if status == 0 and any(came[number] > lately for number in came.keys() & signals.PASSED_ON):
         return outcome._replace(after_signal=True)
     return outcome
 

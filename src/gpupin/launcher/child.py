@@ -1,12 +1,15 @@
 """One of the processes that the keeper starts: a rank, or the command of `gpupin run`."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from gpupin.boot import parentage
 from gpupin.launcher import process_tree, signals
 from gpupin.launcher.command import cannot_start
 from gpupin.launcher.outcome import RankExit
@@ -42,6 +45,7 @@ class Child:
         self.raised = ""  # the exception that its hooks have reported
         stdout, self._stderr = _relays(log, alone, watched)
         self.relays = list(dict.fromkeys(filter(None, (stdout, self._stderr))))
+        is_python = bool(re.fullmatch(r"python[\d.]*", os.path.basename(spec.command[0])))
         try:
             self._popen = subprocess.Popen(
                 spec.command,
@@ -50,7 +54,7 @@ class Child:
                 stdout=stdout.inlet if stdout else None,
                 stderr=self._stderr.inlet if self._stderr else None,
                 close_fds=False,  # the shell's `3<file` and `<(...)` reach the job
-                preexec_fn=lambda: _prepare_child(to_owner, group),
+                preexec_fn=lambda: _prepare_child(to_owner, group, is_python),
             )
         except OSError as error:
             raise cannot_start(spec.command[0], error) from None
@@ -102,7 +106,11 @@ def _relays(log: Log | None, alone: bool, watched: bool) -> tuple[Relay | None, 
     return None if direct else Relay(STDOUT, log, alone=alone), stderr
 
 
-def _prepare_child(to_owner: socket.socket, group: int) -> None:
+def _prepare_child(to_owner: socket.socket, group: int, is_python: bool) -> None:
+    with suppress(OSError, ValueError):  # a sandbox may lack that limit
+        parentage.unmark()
+        if is_python:  # it may have no hooks to do this
+            parentage.mark(None)
     process_tree.die_with_parent()
     process_tree.join(group)
     try:

@@ -1,12 +1,14 @@
 """Let a job outlive the command that started it, and its terminal."""
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from gpupin.boot import parentage
 from gpupin.errors import GpupinError
+from gpupin.launcher import installation
+from gpupin.launcher.job_input import named_descriptors
 from gpupin.launcher.recorder import Recorder
 from gpupin.records.record import RUNNING, Record
 from gpupin.records.store import Start, Store
@@ -27,6 +29,9 @@ class Caller:
             os._exit(status if status >= 0 else 128 - status)
         os.close(news)
         os.setsid()
+        with suppress(OSError, ValueError):
+            parentage.unmark()  # inside another job, this is work that the outer job waits for
+        installation.load()
         _close_inherited(command)
 
     def release(self, numbers: Sequence[int], output: int | None = None) -> None:
@@ -51,7 +56,7 @@ class DetachedRecorder(Recorder):
         try:
             log = self.open_log()
         except OSError as error:
-            self.store.remove([number])
+            self.store.withdraw(number, 1)
             raise cannot_detach(self.store, error) from None
         if not self._quiet:
             state = "has started" if self.record.state == RUNNING else "is in the queue"
@@ -84,8 +89,8 @@ def redirect(output: int | None) -> None:
 
 def _close_inherited(command: Sequence[str]) -> None:
     """Whoever reads a pipe that the job had inherited would wait for the job's end. The shell's `<(...)` stays."""
-    named = re.findall(r"/fd/(\d+)", " ".join(command))
+    named = named_descriptors(command)
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
-            if int(name) > 2 and name not in named and os.get_inheritable(int(name)):
+            if int(name) > 2 and int(name) not in named and os.get_inheritable(int(name)):
                 os.close(int(name))

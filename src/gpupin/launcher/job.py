@@ -11,10 +11,11 @@ from gpupin import variables
 from gpupin.cluster.batch import read_batch
 from gpupin.cluster.scheduler import Scheduler, find_scheduler
 from gpupin.errors import REFUSED, GpupinError
-from gpupin.launcher import signals
+from gpupin.launcher import installation, signals
 from gpupin.launcher.attempt import run_attempt
 from gpupin.launcher.gauges import Gauges
 from gpupin.launcher.host import usable_cores
+from gpupin.launcher.job_input import JobInput
 from gpupin.launcher.keeper import GRACE_AFTER_SIGNAL, Attempt
 from gpupin.launcher.outcome import ENDING_SIGNALS, TIME_LIMIT, Ending, Outcome
 from gpupin.launcher.planning import planned
@@ -59,6 +60,7 @@ def run_job(
         raise
     finally:
         signal.pthread_sigmask(signal.SIG_BLOCK, {*ENDING_SIGNALS, signals.STOP})
+        outcome = recorder.with_log_kept(outcome)
         _show(outcome, job)
         if recorder.record.is_live:
             recorder.ended(outcome, gauges)
@@ -75,17 +77,18 @@ class _Owner:
         self._batch = read_batch(env)
         self._restarts = 0
         self._deadline = math.inf
+        self._input = JobInput(job.command) if job.retries else None
         self._peers: Peers | None = None
         if job.group and (job.retries or job.stall) and job.group.task.world_size > 1:
             from gpupin.launcher import peers
 
-            self._peers = peers.Peers(job.group.task, job.peer_timeout)
+            self._peers = peers.Peers(job.group.task, job.peer_timeout, job.run_id)
 
     def run(self, request: Request | None, queueing: Queueing) -> Outcome:
         job = self._job
         if job.log_dir:
             make_log_dir(job.log_dir)  # now, so that a bad folder does not wait in the queue first
-        queueing = queueing._replace(queued=self._recorder.queued)
+        queueing = queueing._replace(queued=self._queued, meanwhile=self._recorder.keep)
         if request and job.retries and not job.group and not queueing.candidates:
             queueing = queueing._replace(candidates=find_candidates(request, self._env))
         while True:
@@ -95,10 +98,16 @@ class _Owner:
                 return outcome
             # The job queues again, for as many GPUs as it had, but without the faulty ones.
             pool = [gpu for gpu in queueing.candidates.pool if gpu.uuid not in faulty]
-            queueing = Queueing(queueing.candidates._replace(pool=pool))
+            queueing = Queueing(
+                queueing.candidates._replace(pool=pool), None, self._queued, self._recorder.keep
+            )
             wait = min(request.wait or math.inf, self._deadline - time.monotonic())
             request = request._replace(count=len(plan.gpus), wait=max(0, wait))
             signals.unblock()
+
+    def _queued(self) -> None:
+        installation.load()
+        self._recorder.queued()
 
     def _run_attempts(self, plan: Plan, hold: Hold | None, queueing: Queueing) -> tuple[Outcome, set[str]]:
         """Run attempts on these GPUs. If another is due on other GPUs, also return the UUIDs of those to avoid."""
@@ -106,6 +115,9 @@ class _Owner:
             outcome = self._run_attempt(plan, hold)
             again = outcome.may_be_retried and self._restarts < self._job.retries
             again = again and time.monotonic() < self._deadline and not signals.is_stop_pending()
+            if again and self._input is not None and not self._input.rewind():
+                say("the job's input came through a pipe, and cannot be read again, so there is no retry")
+                again = False
             faulty: set[str] = set()
             if again:
                 from gpupin.launcher.faults import faulty_gpus, has_others
@@ -129,8 +141,9 @@ class _Owner:
 
     def _run_attempt(self, plan: Plan, hold: Hold | None) -> Outcome:
         job, batch = self._job, self._batch
+        installation.wait_until_whole()
         if self._peers:
-            self._recorder.queued()
+            self._queued()
             self._restarts = self._peers.gather(self._restarts)
         if job.retries:
             plan = with_restarts(plan, self._restarts, job.retries)
@@ -148,6 +161,10 @@ class _Owner:
         if not job.as_ranks:
             hidden.update(self._scheduler.misleading_variables())
         env = {name: value for name, value in self._env.items() if name not in hidden}
+        if job.stall:
+            from gpupin.launcher.buffering import line_buffered
+
+            env |= line_buffered(env)
         attempt = Attempt(plan, env, logs, gauges=self._gauges, heeds_warning=bool(batch and batch.retries))
         if hold and self._restarts >= job.retries:
             # No other attempt follows, so the GPUs are free as soon as the processes are gone.
@@ -162,7 +179,7 @@ class _Owner:
         finally:
             for log in logs:
                 log.close()
-        return self._for_batch_script(outcome)
+        return self._unless_cut_short(outcome)
 
     def _watch(self, attempt: Attempt, hold: Hold | None) -> Outcome:
         job, watchdog = self._job, None
@@ -175,6 +192,7 @@ class _Owner:
         def tend() -> int | None:
             if hold:
                 hold.keep()
+            installation.load()
             self._recorder.tend(self._gauges)
             return watchdog.check() if watchdog else None
 
@@ -195,16 +213,24 @@ class _Owner:
             outcome = peers.failure()
         return outcome, verdict == FAILED and self._restarts < self._job.retries
 
-    def _for_batch_script(self, outcome: Outcome) -> Outcome:
-        """Ranks that save their work on a signal often exit with 0, and Slurm would call that job COMPLETED."""
-        batch = self._batch
-        if not batch or outcome.status or not {batch.warning, signal.SIGTERM}.intersection(outcome.signals):
+    def _unless_cut_short(self, outcome: Outcome) -> Outcome:
+        """Ranks that save their work on a signal often exit with 0, and whoever started the job would call it complete.
+
+        A user who has typed Ctrl-C knows better, and may have gone on at a prompt.
+        """
+        warning = self._batch.warning if self._batch else None
+        number: int | None = None
+        if not {warning, signal.SIGTERM}.isdisjoint(outcome.signals):
+            number = signal.SIGTERM
+        elif outcome.was_stopped and not outcome.typed:
+            number = min(ENDING_SIGNALS.intersection(outcome.signals))
+        if outcome.status or number is None:
             return outcome
-        if self._job.group and batch.warning == signal.SIGTERM:
-            # In such a script, srun kills all tasks once one fails, and the others may still be saving.
+        if self._job.group and warning == signal.SIGTERM and not self._scheduler.replaces_tasks:
+            # In such a batch script, srun kills all tasks once one fails, and the others may still be saving.
             time.sleep(GRACE_AFTER_SIGNAL if self._job.grace is None else self._job.grace)
-        error = GpupinError("the job was cut short, so it has not completed", status=128 + signal.SIGTERM)
-        limit = TIME_LIMIT if batch.warning != signal.SIGTERM and batch.warning in outcome.signals else None
+        error = GpupinError("the job was cut short, so it has not completed", status=128 + number)
+        limit = TIME_LIMIT if warning != signal.SIGTERM and warning in outcome.signals else None
         return Outcome(
             Ending.STOPPED, error.status, error, after_signal=True, signals=outcome.signals, limit=limit
         )
@@ -254,7 +280,7 @@ def _check_cores(plan: Plan, scheduler: Scheduler) -> None:
 
 def make_log_dir(folder: str) -> None:
     try:
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
     except OSError as error:
         raise GpupinError(f"cannot make the log folder {folder!r}: {error.strerror}") from None
 

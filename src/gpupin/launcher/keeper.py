@@ -10,7 +10,6 @@ output and look at the GPUs. These things must hold:
 - The claim and the port are the owner's. The keeper only says when the job's processes are gone.
 """
 
-import errno
 import math
 import os
 import select
@@ -22,14 +21,15 @@ from typing import NamedTuple
 
 from gpupin.boot import channel, procfs
 from gpupin.errors import GpupinError
-from gpupin.launcher import process_tree
+from gpupin.launcher import installation, process_tree
+from gpupin.launcher.background import Background
 from gpupin.launcher.child import Child
 from gpupin.launcher.gauges import ENDING, OUTPUT, Gauges
 from gpupin.launcher.inbox import Inbox
 from gpupin.launcher.observer import Observer
-from gpupin.launcher.outcome import ENDING_SIGNALS, Ending, Outcome, first_failure
+from gpupin.launcher.outcome import ENDING_SIGNALS, Ending, Outcome, first_failure, output_lost
 from gpupin.launcher.relay import Log, Relay
-from gpupin.launcher.signals import ABORT, HEARD, PASS_BEYOND_GROUP, PASS_TO_ALL, STOP, WARNING
+from gpupin.launcher.signals import ABORT, FOR_SCRIPTS, HEARD, PASS_BEYOND_GROUP, PASS_TO_ALL, STOP, WARNING
 from gpupin.placement.plan import Plan
 from gpupin.text import count, say
 
@@ -41,6 +41,7 @@ _WAIT_FOR_LEFTOVERS = 1.0  # for helpers such as `tee` to finish after their par
 _DOUBLE_INTERRUPT = 5.0
 _LONGEST_POLL = 3600.0
 _OUTPUT_POLL = 0.2
+_BRIEF_JOB = 0.5
 
 
 class Attempt(NamedTuple):
@@ -68,6 +69,7 @@ class Keeper:
         self._children: list[Child] = []
         self._ended: list[Child] = []
         self._has_descendants = True
+        self._background = Background()
         self._inbox = Inbox()
         self._env = {**attempt.env, **self._inbox.variables(self._plan.job.remap)}
         self._observer = Observer(self._plan, self._children, self._env, self._inbox)
@@ -112,7 +114,9 @@ class Keeper:
     def watch(self) -> Outcome:
         """See the attempt to its end."""
         try:
-            self._let_run()
+            self._let_run(lambda: not self._running())
+            self._await_background()
+            self._gauges.values[ENDING] = 1
             self._stop_ranks()
             self._stop_leftovers()
             process_tree.kill_descendants()
@@ -123,15 +127,35 @@ class Keeper:
             return Outcome(Ending.INTERRUPTED, status, after_signal=True)
         return self._conclude()._replace(after_signal=self._just_signalled())
 
-    def _let_run(self) -> None:
-        def over() -> bool:
-            return (
-                not self._running() or self._failed() or self._ended_from_outside() or self._order is not None
-            )
+    def _let_run(self, is_over: Callable[[], bool], timeout: float = math.inf) -> bool:
+        """Return whether it is over or must be ended, and False if the time is up first."""
 
-        while not self._until(over, _OUTPUT_POLL if self._plan.job.stall else math.inf):
+        def over() -> bool:
+            return self._failed() or self._ended_from_outside() or self._order is not None or is_over()
+
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            pause = (
+                _OUTPUT_POLL if self._plan.job.stall else math.inf if installation.is_loaded() else _BRIEF_JOB
+            )
+            if self._until(over, min(left, pause)):
+                return True
             self._gauges.values[OUTPUT] += sum(relay.was_active() for relay in self._relays())
-        self._gauges.values[ENDING] = 1
+            installation.load()
+        return False
+
+    def _await_background(self) -> None:
+        def is_over() -> bool:
+            return not self._has_descendants or bool(self._told_to_end()) or not self._background.work()
+
+        if not self._let_run(is_over, _WAIT_FOR_LEFTOVERS):
+            self._background.announce()
+            self._let_run(is_over)
+        if (number := self._told_to_end()) and self._has_descendants and not self._running():
+            self._background.interrupt(number)
+
+    def _told_to_end(self) -> int | None:
+        return next((number for number in self._recent_signals() if number in ENDING_SIGNALS), None)
 
     def _relays(self) -> list[Relay]:
         return [relay for child in self._children for relay in child.relays]
@@ -153,8 +177,11 @@ class Keeper:
         return GRACE_AFTER_SIGNAL if self._just_signalled() else _GRACE_AFTER_FAILURE
 
     def _just_signalled(self) -> bool:
+        return bool(self._recent_signals())
+
+    def _recent_signals(self) -> list[int]:
         window = max(GRACE_AFTER_SIGNAL, self._plan.job.grace or 0)
-        return any(time.monotonic() - when < window for when in self._signalled.values())
+        return [number for number, when in self._signalled.items() if time.monotonic() - when < window]
 
     def _stop_ranks(self) -> None:
         def done() -> bool:
@@ -194,6 +221,7 @@ class Keeper:
         self._until(lambda: not self._undecided, _WAIT_FOR_CAUSE)
         # A script whose wrapper died of the group's signal has had it too, and may be writing a checkpoint.
         told = any(child.exit_status - 128 in self._to_group for child in self._ended)
+        told |= self._background.was_interrupted and not self._to_group.isdisjoint(ENDING_SIGNALS)
         asked: set[int] = set()
         deadline = time.monotonic() + self._grace()
         while self._has_descendants and time.monotonic() < deadline:
@@ -225,6 +253,8 @@ class Keeper:
         first = first_failure(child.exit() for child in self._ended)
         if first is None and any(child.stopped for child in self._ended):
             return Outcome(Ending.INTERRUPTED, 128 + signal.SIGTERM)
+        if first is None and self._background.failure:
+            return self._background.failure
         if first is None:
             self._observer.after_success()
             return self._lost_output() or Outcome(Ending.SUCCEEDED, 0)
@@ -238,12 +268,11 @@ class Keeper:
         return outcome
 
     def _lost_output(self) -> Outcome | None:
-        """The command could not see the error, and would have failed of it. A terminal that has closed is no loss."""
-        for error in (relay.write_error for relay in self._relays()):
-            if error and error.errno != errno.EIO:
-                summary = f"the job ended well, but some of its output could not be written: {error.strerror}"
-                return Outcome(Ending.STOPPED, 1, GpupinError(summary, status=1))
-        return None
+        """The command could not see the error, and would have failed of it."""
+        errors = [relay.write_error for relay in self._relays()] + [
+            log.write_error for log in self._attempt.logs
+        ]
+        return next((output_lost(error) for error in errors if error), None)
 
     def _until(self, condition: Callable[[], bool], timeout: float = math.inf) -> bool:
         """Reap children and pass signals on, until the condition holds or time is up. Return whether it holds."""
@@ -264,7 +293,11 @@ class Keeper:
     def _reap(self) -> None:
         failed = self._failed()
         try:
-            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                is_rank = any(child.pid == ended.si_pid for child in self._running())
+                is_late = bool(self._ended) and not self._gauges.values[ENDING]
+                self._background.about_to_reap(ended, counts=is_late and not is_rank)
+                reaped = os.wait4(ended.si_pid, 0)
                 self._gauges.note_ram(reaped[2].ru_maxrss * 1024)  # this catches a peak between two samples
                 for child in self._running():
                     if child.pid == reaped[0]:
@@ -288,10 +321,7 @@ class Keeper:
             # A shell makes its background commands ignore these two, so the ranks' children did not get them.
             if step == PASS_BEYOND_GROUP and number not in (signal.SIGINT, signal.SIGQUIT):
                 self._to_group.add(number)
-            for child in self._running():
-                # A command such as `timeout` moves to a process group of its own, and misses the group's signal.
-                if step == PASS_TO_ALL or os.getpgid(child.pid) != self._group:
-                    process_tree.send(child.pid, number)
+            self._pass_on(number, to_all=step == PASS_TO_ALL)
             return
         if number in (STOP, WARNING, ABORT):
             self._obey(number)
@@ -309,6 +339,19 @@ class Keeper:
         # Ranks stuck in a collective never get to handle Ctrl-C. A single command may want it twice.
         if number == signal.SIGINT and again and self._plan.job.as_ranks:
             raise Abandoned
+
+    def _pass_on(self, number: int, *, to_all: bool) -> None:
+        """Work in the background gets TERM in place of the signals that end a job, as it ignores Ctrl-C."""
+        is_for_scripts = number in FOR_SCRIPTS
+        pids = [child.pid for child in self._running()]
+        if is_for_scripts and not pids:
+            pids = self._background.work()
+        for pid in pids:
+            # A command such as `timeout` moves to a process group of its own, and misses the group's signal.
+            if to_all or os.getpgid(pid) != self._group:
+                # A wrapper without a handler would die of the signal, and its script would never get it.
+                for target in (is_for_scripts and process_tree.catchers(pid, number)) or [pid]:
+                    process_tree.send(target, number)
 
     def _obey(self, order: int) -> None:
         """Take one of the owner's orders. `_stop_ranks` then kills the ranks that outlast their grace."""

@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
     # The whole job had just been signalled, so other tasks may be saving their work.
     after_signal: bool = False
     signals: tuple[int, ...] = ()  # those that the job got during the attempt; `gpupin stop` counts as TERM
+    typed: bool = False  # one of them was Ctrl-C or Ctrl-\ at its terminal
     limit: str | None = None  # TIME_LIMIT or STALL, if that ended the job
 
     @property
@@ -44,6 +45,11 @@ class Outcome(NamedTuple):
     @property
     def may_be_retried(self) -> bool:
         return self.ending is Ending.FAILED and not self.was_stopped and self.limit != TIME_LIMIT
+
+
+def output_lost(error: OSError) -> Outcome:
+    summary = f"the job ended well, but some of its output could not be written: {error.strerror}"
+    return Outcome(Ending.STOPPED, 1, GpupinError(summary, status=1))
 
 
 class RankExit(NamedTuple):

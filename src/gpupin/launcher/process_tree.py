@@ -6,6 +6,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gpupin.boot import procfs
+
 _SET_PDEATHSIG = 1
 _SET_NAME = 15
 _SET_CHILD_SUBREAPER = 36
@@ -55,6 +57,19 @@ def children() -> list[int]:
     import psutil  # it is slow to import, and a job that leaves nothing behind does not need it
 
     return [child.pid for child in psutil.Process().children()]
+
+
+def catchers(pid: int, number: int) -> list[int]:
+    """The process, if it has a handler for the signal. Otherwise its nearest descendants that have one."""
+    import psutil
+
+    if procfs.catches(pid, number) is not False:
+        return [pid]
+    try:
+        below = psutil.Process(pid).children()
+    except psutil.Error:
+        return []
+    return [catcher for child in below for catcher in catchers(child.pid, number)]
 
 
 def send(pid: int, number: int) -> bool:

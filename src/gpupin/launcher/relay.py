@@ -1,5 +1,6 @@
 """Pass a process's output on as it comes, in constant memory, keeping its end for the failure report."""
 
+import errno
 import fcntl
 import os
 import select
@@ -20,18 +21,19 @@ _LINE_PATIENCE, _WATCHED_PATIENCE = 2.0, 0.02
 
 
 class Log:
-    """A process's log file. A full disk costs the log, not the job."""
+    """A process's log file. On a full disk the job goes on, and fails at its end."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._fd: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._fd: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self.write_error: OSError | None = None
 
     def write(self, data: bytes) -> None:
         try:
             if (fd := self._fd) is not None:
                 _write_all(fd, data)
         except OSError as error:
-            self._fd = None
+            self._fd, self.write_error = None, error
             say(printable(f"warning: the log {self.path} ends here: {error.strerror}"))
 
     def close(self) -> None:
@@ -54,9 +56,10 @@ class Relay(threading.Thread):
         self._is_writing = False
         self._target = target
         self._log = log
-        self._watched = alone or os.isatty(target)
+        self._to_terminal = os.isatty(target)
+        self._watched = alone or self._to_terminal
         self._finishing = False
-        self._source, self.inlet = _open_terminal() if os.isatty(target) else os.pipe()
+        self._source, self.inlet = _open_terminal() if self._to_terminal else os.pipe()
         self._ready = select.poll()
         self._ready.register(self._source, select.POLLIN)
         self.resize()
@@ -117,8 +120,8 @@ class Relay(threading.Thread):
                 _write_all(self._target, data)
         except BrokenPipeError:
             self.cut_off = True
-        except OSError as error:  # a full disk, or a terminal that has hung up: the job goes on
-            if self.write_error is None:
+        except OSError as error:  # the job goes on, and a terminal that has hung up is no loss
+            if self.write_error is None and not (self._to_terminal and error.errno == errno.EIO):
                 self.write_error = error
                 say(f"warning: some of the job's output is lost: {error.strerror}")
         self._is_writing = False

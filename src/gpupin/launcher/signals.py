@@ -20,6 +20,7 @@ from gpupin.launcher import process_tree
 from gpupin.launcher.outcome import ENDING_SIGNALS
 
 PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+FOR_SCRIPTS = {signal.SIGUSR1, signal.SIGUSR2}  # these ask a script for something, such as a checkpoint
 HEARD, PASS_TO_ALL, PASS_BEYOND_GROUP = range(3)
 _CAT = "/bin/cat" if os.path.exists("/bin/cat") else "/usr/bin/cat"
 _ECHO = 0.03  # seconds; `timeout` and schedulers signal the owner first and its ranks just after
@@ -29,9 +30,17 @@ STOP = 56  # TERM, and KILL after the grace. `gpupin stop` sends this real-time 
 WARNING = signal.SIGURG  # Slurm's time limit is near. Other processes that get this signal ignore it
 ABORT = 0  # as if a rank had failed
 
+LOOK_FOR_STOPS = signal.SIGURG  # `gpupin stop` tells a sweep so that it has marked some of its waiting runs
+
 
 def exit_on_ending_signals() -> None:
-    """While no attempt runs, these raise SystemExit, so that the job leaves the queue tidily and records its end."""
+    """While no attempt runs, these raise SystemExit, so that the job leaves the queue tidily and records its end.
+
+    A signal that is meant for the script does nothing then.
+    """
+    for number in FOR_SCRIPTS:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda *_: None)  # the ranks would inherit SIG_IGN
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -41,7 +50,7 @@ def exit_on_ending_signals() -> None:
 
 def unblock() -> None:
     """Call this before a long wait between attempts."""
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*ENDING_SIGNALS, STOP})
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*PASSED_ON, STOP})
 
 
 def is_stop_pending() -> bool:

@@ -18,6 +18,7 @@ from gpupin import variables
 from gpupin.boot import procfs
 from gpupin.boot.channel import STACKS_FILE, STACKS_SIGNAL
 from gpupin.errors import GpupinError
+from gpupin.records.naming import is_start_of
 from gpupin.text import listed, printable
 
 _PATIENCE = 3.0  # seconds for a process to answer
@@ -54,7 +55,7 @@ def running_jobs() -> dict[str, list[Member]]:
 def choose_job(wanted: str | None, jobs: dict[str, list[Member]]) -> str:
     if wanted is not None and wanted in jobs:
         return wanted
-    matches = sorted(name for name in jobs if name.startswith(wanted or ""))
+    matches = sorted(name for name in jobs if wanted is None or is_start_of(name, wanted))
     if len(matches) == 1:
         return matches[0]
     if not jobs:

@@ -18,10 +18,11 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from gpupin.errors import REFUSED, GpupinError
-from gpupin.launcher import command, process_tree, signals
+from gpupin.launcher import command, installation, process_tree, signals
 from gpupin.launcher.detach import Caller, cannot_detach, redirect
+from gpupin.launcher.gauges import Gauges
 from gpupin.launcher.job import make_log_dir, run_job
-from gpupin.launcher.outcome import ENDING_SIGNALS, HARDWARE_FAULT, Ending, Outcome
+from gpupin.launcher.outcome import HARDWARE_FAULT, Ending, Outcome
 from gpupin.launcher.recorder import Recorder
 from gpupin.placement.acquire import Queueing, sweep_ticket
 from gpupin.placement.board import Board
@@ -34,7 +35,8 @@ from gpupin.records.store import Start, Store
 from gpupin.text import count, printable, say
 
 _HAS_GPUS = signals.STOP - 1  # the signal with which the next run tells the sweep that it has started
-_AWAITED = {*ENDING_SIGNALS, signal.SIGCHLD, _HAS_GPUS}
+_AWAITED = {*signals.PASSED_ON, signal.SIGCHLD, signal.SIGALRM, signals.LOOK_FOR_STOPS, _HAS_GPUS}
+_KEEP_EVERY = 2.0  # seconds
 
 
 class Run(NamedTuple):
@@ -48,14 +50,15 @@ def run_sweep(
 ) -> Outcome:
     first = runs[0]
     caller = Caller(first.record.command) if detach else None
-    sweep = _Sweep(request, env, first.job, attached=not detach)
+    sweep = _Sweep(request, env, first.job, start, attached=not detach)
+    installation.load()
     if first.job.log_dir:
         make_log_dir(first.job.log_dir)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # An owner inherits this mask, and so a stop waits until that owner can record it.
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_AWAITED, signals.STOP})
     try:
-        numbers = sweep.enqueue(runs, start)
+        numbers = sweep.enqueue(runs)
         if numbers and not first.job.quiet:
             span = f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else numbers[0]
             say(f"queued {count(len(runs), 'run')} as {span}; `gpupin logs NUMBER` shows a run's output")
@@ -68,11 +71,12 @@ def run_sweep(
 
 class _Sweep:
     def __init__(
-        self, request: Request | None, env: Mapping[str, str], job: JobSpec, *, attached: bool
+        self, request: Request | None, env: Mapping[str, str], job: JobSpec, start: Start, *, attached: bool
     ) -> None:
         """Raises GpupinError if the request could never be met."""
         self._request = request
         self._env = env
+        self._start = start
         self._attached = attached
         self._quiet = job.quiet
         self._store = Store(env)
@@ -90,10 +94,10 @@ class _Sweep:
             self._claim = sweep_ticket(request, env, self._candidates.pool, command.program_name(job.command))
         self._board = Board(claims_path(env), writing=True)
 
-    def enqueue(self, runs: Sequence[Run], start: Start) -> list[int]:
+    def enqueue(self, runs: Sequence[Run]) -> list[int]:
         """Make the records, and take a place in the queue. Return the jobs' numbers, if they have any."""
         try:
-            records = self._store.create([run.record._replace(logged=True) for run in runs], start)
+            records = self._store.create([run.record._replace(logged=True) for run in runs], self._start)
         except OSError as error:
             if not self._attached:
                 raise cannot_detach(self._store, error) from None
@@ -104,13 +108,22 @@ class _Sweep:
         return [record.id for record in records if record.id]
 
     def see_through(self) -> Outcome:
+        signal.setitimer(signal.ITIMER_REAL, _KEEP_EVERY, _KEEP_EVERY)
         while True:
             self._start_next()
             if not self._owners:
+                signal.setitimer(signal.ITIMER_REAL, 0)
                 return self._conclude()
             heard = signal.sigwaitinfo(_AWAITED)
             if heard.si_signo == signal.SIGCHLD:
                 self._reap()
+            elif heard.si_signo == signal.SIGALRM:
+                self._keep_records()
+            elif heard.si_signo == signals.LOOK_FOR_STOPS:
+                self._drop_stopped()
+            elif heard.si_signo in signals.FOR_SCRIPTS:
+                for pid in self._owners:  # one whose run has not started ignores it
+                    process_tree.send(pid, heard.si_signo)
             elif heard.si_signo != _HAS_GPUS:
                 self._stop(heard.si_signo)
             elif heard.si_pid == self._next:
@@ -131,10 +144,40 @@ class _Sweep:
         if old:
             old.release()
 
+    def _keep_records(self) -> None:
+        """Put back the lock and the waiting runs' records, if they have been deleted. Each owner sees to its own."""
+        numbers = [run.record.id for run in (*self._owners.values(), *self._waiting) if run.record.id]
+        if not numbers:
+            return
+        with suppress(OSError):
+            if not self._store.locks.is_intact():
+                self._store.open()
+                self._store.locks.note_given(numbers[-1])
+                self._store.locks.reserve_again(numbers)
+            # A cleaner that takes only files shows in the next run's folder, so the others need no look.
+            if self._waiting and not self._store.is_whole(self._waiting[0].record.id):
+                gone = [run.record for run in self._waiting if not self._store.is_whole(run.record.id)]
+            else:
+                present = self._store.with_folders()
+                gone = [run.record for run in self._waiting if run.record.id not in present]
+            if gone:
+                self._store.put(gone, self._start)
+
+    def _drop_stopped(self) -> None:
+        """Take note of the marks of `gpupin stop` now, because they could be deleted before their runs' turn."""
+        for _ in range(len(self._waiting)):
+            if self._is_asked_to_stop(run := self._waiting.popleft()):
+                self._write_off(run, state=STOPPED)
+            else:
+                self._waiting.append(run)
+
+    def _is_asked_to_stop(self, run: Run) -> bool:
+        return bool(run.record.id) and self._store.is_asked_to_stop(run.record.id)
+
     def _start_next(self) -> None:
         while self._waiting and self._next is None and (self._claim or not self._owners):
             run = self._waiting.popleft()
-            if self._stopped_by or (run.record.id and self._store.is_asked_to_stop(run.record.id)):
+            if self._stopped_by or self._is_asked_to_stop(run):
                 self._write_off(run, state=STOPPED)
                 continue
             sweep = os.getpid()
@@ -157,7 +200,8 @@ class _Sweep:
         if record.id:
             with suppress(OSError):
                 self._store.write(record)
-                self._store.locks().release(record.id)
+            with suppress(OSError):
+                self._store.locks.release(record.id)
 
     def _reap(self) -> None:
         for pid, run in list(self._owners.items()):
@@ -168,7 +212,7 @@ class _Sweep:
             record = run.record._replace(state=FAILED if status else DONE)
             if record.id:
                 with suppress(OSError):
-                    self._store.locks().release(record.id)
+                    self._store.locks.release(record.id)
                 record = self._store.read(record.id)
             if record.cause == HARDWARE_FAULT:
                 self._avoid(record.gpus)
@@ -235,9 +279,14 @@ class _Sweep:
             if self._attached:
                 process_tree.die_with_parent()
             os.setsid()
-            recorder = Recorder(self._store, run.record)
+            recorder = Recorder(self._store, run.record, self._start if run.record.id else None)
             recorder.on_start = on_start
-            self._take_over(recorder)
+            try:
+                self._take_over(recorder)
+            except OSError as error:  # as when the disk has filled up since the sweep began
+                refusal = GpupinError(f"it was not started, for want of a log: {self._store.trouble(error)}")
+                recorder.ended(Outcome(Ending.REFUSED, REFUSED, refusal), Gauges())
+                os._exit(REFUSED)
             request = self._request
             if request and request.wait:  # --wait-for counts from when the sweep was queued
                 request = request._replace(wait=max(0, request.wait - (time.monotonic() - self._began)))
@@ -254,9 +303,8 @@ class _Sweep:
         """`gpupin stop` leaves its mark and then looks for an owner. So the new owner looks for the mark after this."""
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if number := recorder.record.id:
-            with suppress(OSError):  # the disk has filled up since the sweep began
-                self._store.own(recorder.record)
-            with suppress(OSError):
-                redirect(recorder.open_log())
+            recorder.keep()
+            self._store.own(recorder.record)
+            redirect(recorder.open_log())
             if self._store.is_asked_to_stop(number):
                 signal.raise_signal(signals.STOP)

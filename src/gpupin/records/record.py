@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpupin.units import format_age
@@ -40,6 +40,18 @@ class Record(NamedTuple):
     logged: bool = False  # its output goes to the log in its folder
     sweep: int | None = None  # the number of its sweep's first job
     position: int | None = None  # among the combinations of its --each
+    values: Mapping[str, str] | None = None  # that combination
+    runs: int | None = None  # how many jobs its sweep has, with numbers in a row
+    rerun_of: int | None = None  # the job that first ran what this one runs again
+
+    @property
+    def first(self) -> int:
+        """The number of the first job that the same command made."""
+        return self.sweep or self.id
+
+    @property
+    def original(self) -> int:
+        return self.rerun_of or self.id
 
     @property
     def is_live(self) -> bool:
@@ -80,7 +92,9 @@ _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("status", "attempts", "peak_gpu_mib", "peak_ram_mib", "sweep", "position"), (int,)),
     **dict.fromkeys(("queued", "started", "ended", "updated"), (int, float)),
     **dict.fromkeys(("command", "gpus"), (list,)),
+    **dict.fromkeys(("runs", "rerun_of"), (int,)),
     "logged": (bool,),
+    "values": (dict,),
 }
 
 
@@ -101,6 +115,8 @@ def decode(data: bytes, id: int) -> Record | None:
     }
     for key in ("command", "gpus"):
         sound[key] = list(map(str, sound.get(key, ())))
+    if "values" in sound:
+        sound["values"] = {name: str(value) for name, value in sound["values"].items()}
     for key in ("queued", "started", "ended", "updated"):
         if not 0 <= sound.get(key, 0) < 1 << 40:  # this also catches NaN
             del sound[key]
