@@ -65,6 +65,8 @@ def test_the_dry_run_is_the_plan_that_runs(host):
         (1, 1, 6),
     ]
     for planned, real in zip(plan["ranks"], ranks(host.gpupin(*words)), strict=True):
+        ports = [f"port={env['MASTER_PORT']}" for env in (real, planned["env"])]
+        real["GPUPIN_BRIEF"] = real["GPUPIN_BRIEF"].replace(*ports)
         differ = {name for name, value in planned["env"].items() if real[name] != value}
         assert differ <= {"MASTER_PORT"}
 

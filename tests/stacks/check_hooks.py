@@ -89,7 +89,18 @@ def test_the_wait_for_other_nodes_is_limited(stack, node, words):
         master = f"127.0.0.1:{probe.getsockname()[1]}"
     script = stack.script("import torch; torch.distributed.init_process_group('gloo')")
     options = ["--nodes", "2", "--node-rank", node, "--master", master, "--peer-timeout", "1s"]
-    assert words in stack.gpupin("launch", "--cpu", *options, script, status=1).stderr
+    assert words in stack.gpupin("launch", "--cpu", "--independent", *options, script, status=1).stderr
+
+
+def test_a_lone_torchrun_listens_on_loopback(stack):
+    if versions.LOOPBACK.shortfall(stack.python_release, stack.torch):
+        pytest.skip("this torch's store takes no socket")
+    torchrun = ["-m", "torch.distributed.run", "--master-port={port}", "--no-python"]
+    table = stack.gpupin("run", "--cpu", *torchrun, "sh", "-c", "printf '%04X\\n' {port}; cat /proc/net/tcp*")
+    port, *rows = (line.split() for line in table.stdout.splitlines())
+    assert [row[1] for row in rows if row[1].endswith(f":{port[0]}") and row[3] == "0A"] == [
+        f"0100007F:{port[0]}"
+    ]
 
 
 def test_the_exit_waits_for_gloo(stack):
@@ -117,11 +128,10 @@ def test_drift_is_told_and_sound_training_is_not(stack):
     ]
 
 
-def test_a_torch_that_cannot_use_the_gpus_is_told(stack):
+def test_a_torch_that_cannot_use_the_gpus_is_stopped(stack):
     """The CUDA builds find no GPU either, since the stand-in driver only counts them."""
     script = stack.script("import os, torch; print(torch.cuda.is_available(), flush=True); os._exit(0)")
-    result = stack.gpupin("run", script)
-    assert result.stdout == "False\n" and "but torch cannot use them" in result.stderr
+    assert "but torch cannot use them" in stack.refusal("run", script, status=1)
 
 
 def test_remap_and_a_late_mask(stack):
