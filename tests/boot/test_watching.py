@@ -44,7 +44,7 @@ def test_stacks_shows_the_odd_rank_out_and_the_job_goes_on(host):
     name = f"hang-{host.folder.name}"
     job = host.start("launch", "--gpus", "3", "--run-id", name, host.script(HANG)).expect("ready", 3)
     for _ in range(2):
-        _, many, odd = host.gpupin("stacks", name[:-1]).stdout.split("\n\n")
+        _, many, odd = host.gpupin("stacks", name).stdout.split("\n\n")
         assert many.startswith("rank 0 and rank 2:")
         assert many.endswith("in in_a_collective")
         assert odd.startswith("rank 1:")

@@ -27,6 +27,7 @@ FORMS = {
     r"a\,b,128\-256,Smith\, J/x.csv,C:\new": ["a,b", "128-256", "Smith, J/x.csv", r"C:\new"],
     'it\'s,Bob\'s,5" disk,3" disk,title="a,b"': ["it's", "Bob's", '5" disk', '3" disk', 'title="a,b"'],
     "\N{ZERO WIDTH NO-BREAK SPACE}a.yaml\r\nb, c.yaml\r\n\r\n1-3\r\n": ["a.yaml", "b, c.yaml", "1-3"],
+    "a\rb": ["a", "b"],
     "adam,\n  sgd": ["adam", "sgd"],
     "~/a,~/b,'~/c',~key": ["/home/me/a", "/home/me/b", "~/c", "~key"],
     "0:100,100:200,12:00:00,layer.*": ["0:100", "100:200", "12:00:00", "layer.*"],

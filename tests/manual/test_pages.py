@@ -45,6 +45,7 @@ FRAGMENTS = {
         "pools",
         "running",
         "simulator",
+        "sweep-values",
         "verify",
     ],
 )

@@ -86,7 +86,7 @@ def test_a_spare_gpu_is_taken_only_by_name(host, text):
         (b"spare = [\nper_user = 1\nspare = 0", "gpupin.toml:1: ignoring `spare = [`"),
         (b"[limits]\nper_user = 1\nspare = [\n  0,  # Ren\xe9's [desktop]\n]", "ignoring `[limits]`"),
         (b"per_user = 1\nspare = [0, 'first']", "ignoring 'first' in spare"),
-        (b"per_user = 1\nspare = [0, 9]", "keeps GPU 9 spare, but there is no such GPU"),
+        (b'per_user\xc2\xa0= "1"\nspare = [0, 9]', "keeps GPU 9 spare, but there is no such GPU"),
         (b"per_user = 1\nper_user = 2\nspare = [0]", "set twice, and 1 holds"),
         (b"per_user = 0\nper_user = 1\nspare = [0]", "ignoring `per_user = 0`"),
     ],

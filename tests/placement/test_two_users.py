@@ -15,7 +15,8 @@ ONE, OTHER = 60001, 60002
 # The interpreter and the checkout may lie where only root can read, so everything is loaded first.
 AS_USER = """
 import ctypes, encodings.idna, locale, os, psutil, pynvml, shutil, sys
-import gpupin.cli.main, gpupin.cli.run, gpupin.cli.list, gpupin.devices.nvml
+import gpupin.cli.main, gpupin.cli.run, gpupin.cli.list, gpupin.devices.nvml, gpupin.toml, webencodings
+gpupin.toml.parse_toml("")
 ctypes.CDLL("libnvidia-ml.so.1")
 uid = int(sys.argv[1])
 os.setgroups([]); os.setgid(uid); os.setuid(uid); os.umask(0o077)

@@ -29,7 +29,7 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEP
 
 
 class Peers:
-    def __init__(self, task: Rank, timeout: float, run_id: str = "") -> None:
+    def __init__(self, task: Rank, timeout: float, run_id: str) -> None:
         self._task = task
         self._run_id = run_id
         self._timeout = timeout

@@ -16,7 +16,7 @@ from gpupin.text import printable, say
 _DEFAULT_PATH = "/etc/gpupin.toml"
 _MAX_BYTES = 64 * 1024
 _MAX_WARNINGS = 10
-_STATEMENT = r"[^\s=]+ *= *\[[^\]=]*\].*|\S.*"  # a list may take several lines
+_STATEMENT = r"[^\s=]+[^\S\n]*=\s*\[[^\]=]*\].*|\S.*"  # a list may take several lines
 _EXAMPLE = "the file takes spare = [0] and per_user = 4"
 
 
@@ -81,12 +81,14 @@ def _with_setting(agreements: Agreements, statement: str) -> tuple[Agreements, s
     """Apply what can be read of one statement, and describe the rest."""
     from gpupin.toml import parse_toml
 
-    shown = printable(" ".join(statement.split()), 80)
+    plain = " ".join(statement.split())  # a space that was pasted from a web page is none to TOML
+    shown = printable(plain, 80)
     try:
-        ((key, value),) = parse_toml(statement).items()
+        ((key, value),) = parse_toml(plain).items()
     except ValueError:
         return agreements, f"ignoring `{shown}`, which is not TOML; {_EXAMPLE}"
-    if key == "per_user" and type(value) is int and value > 0:
+    if key == "per_user" and re.fullmatch(r"[1-9][0-9]{0,8}", str(value)):
+        value = int(value)
         if agreements.per_user is None:
             return agreements._replace(per_user=value), None
         lower = min(value, agreements.per_user)

@@ -57,13 +57,12 @@ def fill_command(words: Sequence[str], values: Values) -> list[str]:
     return filled
 
 
-def run_id(name: str, values: Values, position: int) -> str:
-    return fill(name if _used([name]).issuperset(values) else f"{name}-{position}", values)
-
-
 def run_ids(name: str, runs: Sequence[Values]) -> list[str]:
     """The runs' ids, from the sweep's --run-id. Runs must not share an id, since it often names their folders."""
-    ids = [run_id(name, values, position) for position, values in enumerate(runs)]
+    has_all_names = _used([name]).issuperset(runs[0])
+    ids = [
+        fill(name if has_all_names else f"{name}-{position}", values) for position, values in enumerate(runs)
+    ]
     ((shared, times),) = Counter(ids).most_common(1)
     if times > 1:
         raise bad_usage(

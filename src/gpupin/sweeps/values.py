@@ -29,8 +29,10 @@ def read_values(name: str, text: str) -> list[str]:
     """It stops soon after MAX_RUNS values."""
     text = text.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").strip()
     tokens = _outside_brackets(name, text)
-    if "\n" in tokens:  # a program's output, such as that of `ls`, whose lines mean only themselves
-        lines = (line.strip() for line in _split(tokens, "\n"))
+    if (
+        "\n" in tokens or "\r" in tokens
+    ):  # a program's output, such as that of `ls`, whose lines mean only themselves
+        lines = (line.strip() for line in _split(tokens, "\r\n"))
         return [_unquoted(line) if _QUOTED.fullmatch(line) else _at_home(line) for line in lines if line]
 
     items = [item.strip() for item in _split(tokens, ",")]
@@ -75,10 +77,10 @@ def _outside_brackets(name: str, text: str) -> list[str]:
     return tokens
 
 
-def _split(tokens: Sequence[str], separator: str) -> list[str]:
+def _split(tokens: Sequence[str], separators: str) -> list[str]:
     items: list[list[str]] = [[]]
     for token in tokens:
-        if token[0] == separator:
+        if token[0] in separators:
             items.append([])
         else:
             items[-1].append(token)
