@@ -175,7 +175,7 @@ class Unattended:
         self.recover()
         jobs = self.ended(self.numbers)
         # A full disk fails a run, and `rerun --failed` must then find just that run.
-        cramped = {n for n in self.spared if jobs[n]["state"] == "failed" and "No space" in jobs[n]["error"]}
+        cramped = {n for n in self.spared if jobs[n]["state"] == "failed" and "No space" in str(jobs[n])}
         again = self.host.gpupin("rerun", "--failed", *self.spared).stdout.split() if self.spared else []
         jobs = self.ended(again)
         file = self.host.folder / "runs"

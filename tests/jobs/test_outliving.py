@@ -52,6 +52,19 @@ def test_runs_outlive_a_reinstall_and_start_only_with_their_hooks(host):
     assert "exit status 1" in host.jobs()[0]["error"]
 
 
+def test_a_job_in_the_foreground_names_its_failure_while_gpupin_is_away(host):
+    package = host.with_own_installation()
+    script = f"{SAVES}; echo 'CUDA error: device-side assert triggered' >&2; exit 3"
+    job = host.start("run", "sh", "-c", script).expect("on ")
+    keeper = next(process for process in host.processes() if process.name() == "job-keeper")
+    eventually(lambda: any("tree_sitter" in region.path for region in keeper.memory_maps()), "it to load")
+    job.send_signal(signal.SIGUSR1)  # the keeper passes this on once it has loaded everything
+    job.expect("saved 1")
+    shutil.rmtree(package)
+    (host.folder / "go").touch()
+    assert (job.finish(), host.jobs()[0]["cause"]) == (3, "device-assert")
+
+
 def test_a_job_that_lasts_loads_all_that_it_may_import(host):
     options = {"include_external_packages": True, "exclude_type_checking_imports": True, "cache_dir": None}
     graph = grimp.build_graph("gpupin", **options)

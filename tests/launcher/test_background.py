@@ -32,11 +32,16 @@ HELPERS = """
     [
         ("python script.py 0 &", 0),
         ("setsid nohup python script.py 0 & echo started", 0),
+        ("./conda run sh -c 'python script.py 0 &'", 0),
         ("(python script.py 7; exit $?) & python -c pass", 7),
     ],
 )
 def test_the_job_and_its_claim_last_until_the_work_ends(host, script, status):
     host.script(WORK)
+    os.chmod(
+        host.script("#!/usr/bin/env python\nimport subprocess, sys; subprocess.run(sys.argv[2:])", "conda"),
+        0o755,
+    )
     job = host.has("gpu\n").start("run", "sh", "-c", script).expect(WAITS)
     assert host.states() == ["running"] and host.gpus()[0]["claims"]
     (host.folder / "go").touch()

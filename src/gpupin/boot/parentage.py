@@ -7,15 +7,19 @@ process that has exited and is not yet reaped.
 
 import os
 import resource
+import sys
 
 _RLIMIT_LOCKS = 10  # the module has no name for it
 _BASE = 1 << 40  # the limit is this plus the pid
+# These are written in Python, but `conda run train.sh` only enters an environment for the user's command.
+_ENVIRONMENT_MANAGERS = ("conda", "mamba", "poetry", "pdm", "pipenv", "hatch")
 
 
 def mark(job: object) -> None:
     """In a Python. One that is itself a helper keeps the mark that it has inherited."""
     soft, hard = resource.getrlimit(_RLIMIT_LOCKS)
-    if soft == hard == resource.RLIM_INFINITY:
+    program = os.path.basename(getattr(sys, "argv", [""])[0])  # Python 3.7 has no argv yet
+    if soft == hard == resource.RLIM_INFINITY and program not in _ENVIRONMENT_MANAGERS:
         resource.setrlimit(_RLIMIT_LOCKS, (_BASE + os.getpid(), hard))
 
 

@@ -86,6 +86,8 @@ class _Owner:
 
     def run(self, request: Request | None, queueing: Queueing) -> Outcome:
         job = self._job
+        if job.retries or job.stall or job.time:
+            installation.load()
         if job.log_dir:
             make_log_dir(job.log_dir)  # now, so that a bad folder does not wait in the queue first
         queueing = queueing._replace(queued=self._queued, meanwhile=self._recorder.keep)
@@ -192,7 +194,6 @@ class _Owner:
         def tend() -> int | None:
             if hold:
                 hold.keep()
-            installation.load()
             self._recorder.tend(self._gauges)
             return watchdog.check() if watchdog else None
 

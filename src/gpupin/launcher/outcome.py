@@ -3,12 +3,10 @@
 import signal
 from collections.abc import Iterable
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gpupin.errors import GpupinError
-
-if TYPE_CHECKING:
-    from gpupin.explain.finding import Finding
+from gpupin.explain.finding import Finding
 
 TIME_LIMIT, STALL = "time-limit", "stall"
 HARDWARE_FAULT = "hardware-fault"  # the cause, as `explain` names it
@@ -28,7 +26,7 @@ class Outcome(NamedTuple):
     status: int
     error: GpupinError | None = None
     rank: int | None = None  # the one that failed first
-    cause: "Finding | None" = None  # what `explain` makes of that rank's output
+    cause: Finding | None = None  # what `explain` makes of that rank's output
     last_words: tuple[str, ...] = ()  # a heading, and that rank's traceback or last output
     # The whole job had just been signalled, so other tasks may be saving their work.
     after_signal: bool = False

@@ -47,7 +47,7 @@ def make(folder: str) -> None:
 def _top(env: Mapping[str, str]) -> str:
     state = env.get("XDG_STATE_HOME", "")
     if not os.path.isabs(state):  # the XDG specification says to ignore such a value
-        state = os.path.expanduser("~/.local/state")
+        state = os.path.join(env.get("HOME") or os.path.expanduser("~"), ".local", "state")
     top = os.path.join(state, "gpupin")
     # sudo may keep a user's variables. That user could neither use nor remove what root made there.
     if os.geteuid() == 0 and _owner(top) != 0:
