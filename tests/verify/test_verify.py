@@ -38,11 +38,12 @@ elif has("no loader"):
 else:
     batches = DataLoader(Rows(), size, shuffle=True, num_workers=1)
     batches = batches if has("no shard") else gpupin.shard(batches)
+jitter = torch.compile(lambda x: x + torch.randn_like(x), backend="aot_eager") if has("compiled noise") else None
 for epoch in range(2):
     for number, x in enumerate(batches):
         if has("schedule"):
             optimizer.param_groups[0]["lr"] = 1 - number / len(batches)
-        x = x.to(job.device)
+        x = jitter(x) if jitter else x.to(job.device)
         if has("noise"):
             x = x + torch.randn_like(x) * torch.empty(len(x), 1, device=job.device).uniform_()
             x = x + torch.tensor(generator.normal(size=x.shape) * numpy.random.rand(len(x), 1)).to(x)
@@ -55,11 +56,13 @@ for epoch in range(2):
             x = x + torch.tensor(numpy.random.standard_t(5, x.shape)).to(x)
         if has("mixup"):
             x = 0.7 * x + 0.3 * x.roll(1, 0)
-        model.zero_grad()
         errors = (model(x) - x.prod(1, keepdim=True)).square()
         (gpupin.total(errors.sum()) / 16 if has("total") else errors.mean()).backward()
+        if has("accumulated") and number + 1 < len(batches):
+            continue
         if optimizer:
             optimizer.step()
+        model.zero_grad()
 """
 
 
@@ -82,6 +85,7 @@ def test_noise_and_augmentation_on_simulated_gpus(host):
     [
         "noise in a loop, noise for the step",
         pytest.param("by hand, total", marks=slow),
+        pytest.param("compiled noise", marks=slow),
         pytest.param("short, noise", marks=slow),
         pytest.param("ddp, sampler, divided size, noise", marks=slow),
     ],
@@ -94,6 +98,7 @@ def test_a_right_script_is_the_same(host, changes):
     "changes",
     [
         "ddp, sampler, schedule, noise",
+        pytest.param("ddp, sampler, accumulated", marks=slow),
         pytest.param("ddp, stream", marks=slow),
         pytest.param("no loader, own seeds", marks=slow),
     ],
@@ -166,6 +171,28 @@ def test_accelerate(host, rows):
             optimizer.step()
     """)
     assert "per rank" in verify(host, "--simulate", "2", script, status=0)["summary"]
+
+
+@slow
+def test_lightning_past_the_end_of_an_epoch(host):
+    pytest.importorskip("lightning")
+    script = host.script("""
+        import os, torch, lightning
+        from torch.utils.data import DataLoader
+        torch.manual_seed(0)
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(4, 4)
+            def training_step(self, x, _):
+                return self.layer(x + torch.randn_like(x)).square().mean()
+            validation_step = training_step
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        trainer = lightning.Trainer(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), strategy="ddp")
+        trainer.fit(Model(), DataLoader(torch.randn(32, 4), 8, shuffle=True), DataLoader(torch.randn(20, 4), 8))
+    """)
+    assert "per rank" in verify(host, "--cpu", script, status=0)["summary"]
 
 
 def test_what_keeps_it_from_comparing(host):

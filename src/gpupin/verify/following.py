@@ -37,9 +37,9 @@ class Following:
         if self.has_begun and not self.findings.doubt:
             self.note(doubt=reason)
 
-    def suggest(self, kind: str, name: str) -> None:
-        if name not in (names := getattr(self.findings, kind)):
-            self.note(**{kind: (*names, name)})
+    def suggest(self, kind: str, item: str) -> None:
+        if item not in (items := getattr(self.findings, kind)):
+            self.note(**{kind: (*items, item)})
 
     def begin(self) -> None:
         self.look_for_draws()

@@ -39,10 +39,22 @@ class Loaders:
     def __init__(self, following: Following) -> None:
         self.following = following
         self.latest: _Pass | None = None  # the pass that gave the last batch
-        self._passes: Counter[str] = Counter()
+        self._passes: Counter[tuple[str, int]] = Counter()
+        self._datasets: dict[int, Any] = {}  # by id, in the order of their first passes
 
     def watch(self) -> None:
         around(DataLoader, "__iter__")(torch_compat.uncompiled(self._iterate))
+        if self.following.is_alone and self.following.ranks_tapes:
+            around(DataLoader, "__len__")(self._length_on_a_rank)
+
+    def _length_on_a_rank(self, original: Any, loader: "DataLoader[Any]") -> int:
+        """With a batch size for each rank, a pass has fewer batches. Scripts use that count to find the last one."""
+        own: int = original(loader)
+        if isinstance(loader.dataset, IterableDataset):
+            return own
+        key = "batches", _length(loader.dataset), getattr(loader.batch_sampler, "batch_size", None)
+        theirs = self.following.ranks_tapes[0].read(key)
+        return min(own, pickle.loads(theirs)) if theirs else own
 
     def _iterate(self, original: Any, loader: "DataLoader[Any]") -> Any:
         self.following.begin()
@@ -54,8 +66,11 @@ class Loaders:
         if loader.batch_sampler is None:
             with self.following.paused():
                 return original(inner)
-        self._passes[line := script_line()] += 1
-        return _Pass(self, (line, self._passes[line]), inner, original)
+        self._datasets[id(loader.dataset)] = loader.dataset
+        # Under a framework, one line of the script starts the passes over all datasets.
+        series = script_line(), list(self._datasets).index(id(loader.dataset))
+        self._passes[series] += 1
+        return _Pass(self, (*series, self._passes[series]), inner, original)
 
     def before_backward(self) -> None:
         """Only a pass that is trained on counts. An evaluation may be divided in any way."""
@@ -65,7 +80,7 @@ class Loaders:
 
 class _Pass:
     def __init__(
-        self, loaders: Loaders, key: tuple[str, int], loader: "DataLoader[Any]", iterate: Any
+        self, loaders: Loaders, key: tuple[str, int, int], loader: "DataLoader[Any]", iterate: Any
     ) -> None:
         self._loaders, self._following, self._key = loaders, loaders.following, key
         self._collate, self._sampler = loader.collate_fn, loader.batch_sampler
@@ -114,14 +129,20 @@ class _Pass:
             samples, self._samples = self._samples, None
             own = _Batch(self._indices[: _length(samples)], self._dataset, _length(self._sampler))
             if not following.ranks_tapes:
-                following.tape.write((*self._key, self._number), own, "indices")
-                if following.tape.has_room(self._key):
-                    following.tape.write((*self._key, "samples", self._number), samples, self._key)
+                self._write(own, samples)
             elif following.is_alone:
                 samples = self._for_one_process(own, samples)
         self._number += 1
         self._loaders.latest, following.has_loader = self, True
         return self._collate(samples)
+
+    def _write(self, own: _Batch, samples: Any) -> None:
+        tape, key_of_length = self._following.tape, ("batches", own.dataset, len(own.indices))
+        if own.batches and not self._number and key_of_length not in tape:
+            tape.write(key_of_length, own.batches, "indices")
+        tape.write((*self._key, self._number), own, "indices")
+        if tape.has_room(self._key):
+            tape.write((*self._key, "samples", self._number), samples, self._key)
 
     def _for_one_process(self, own: _Batch, samples: Any) -> Any:
         tapes = self._following.ranks_tapes

@@ -60,8 +60,13 @@ class Recorder:
         around(torch.optim.Optimizer, "__init__")(self._make_optimizer)
         engine.intercept_backward()  # first, so that the gradients have been averaged when the recorder sees them
         around(*torch_compat.autograd_entry())(torch_compat.uncompiled(self._backward))
+        around(torch, "compile")(self._compile)
         self._draws.watch()
         self._loaders.watch()
+
+    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._following.note(compiles=True)
+        return original(*args, **({**kwargs, "disable": True} if self._following.orders.eager else kwargs))
 
     def _make_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)

@@ -16,6 +16,7 @@ class Orders(NamedTuple):
     ] = ()  # the calls for which one process takes each rank's results, one after another
     stacked: Sequence[str] = ()  # the draws for which one process takes all ranks' numbers, in a larger batch
     common: Sequence[str] = ()  # the draws for which every rank takes rank 0's numbers
+    eager: bool = False  # torch.compile is off
 
 
 class Sketch(NamedTuple):
@@ -36,6 +37,7 @@ class Findings(NamedTuple):
     in_turn: Sequence[str] = ()
     stacked: Sequence[str] = ()
     common: Sequence[str] = ()
+    compiles: bool = False  # the script has called torch.compile
 
 
 class Step(NamedTuple):

@@ -14,13 +14,13 @@ from gpupin.verify.steps import Orders
 Start = Callable[[Orders, str], Run]
 
 
-def verify(on_ranks: Start, as_one: Start) -> Verdict:
-    together = on_ranks(Orders(), "on the ranks")
+def verify(on_ranks: Start, as_one: Start, *, eager: bool = False) -> Verdict:
+    together = on_ranks(Orders(eager=eager), "on the ranks")
     if len(together.ranks) == 1:
         raise GpupinError("the job had only one rank", fixes=["--gpus 2"])
     if verdict := comparing.judge_lone_ranks(together.ranks):
         return verdict
-    orders = Orders(str(together.folder), len(together.ranks))
+    orders = Orders(str(together.folder), len(together.ranks), eager=eager)
     alone = as_one(orders, "as one process")
     if alone.failure:
         return _failed(alone, "as one process")
@@ -33,7 +33,7 @@ def verify(on_ranks: Start, as_one: Start) -> Verdict:
     found = alone.ranks[0][-1].findings
     if _differ(alone, together) and (found.in_turn or found.stacked):
         changed = orders._replace(in_turn=found.in_turn, stacked=found.stacked)
-        second = as_one(changed, "as one process, with more of the ranks' numbers")
+        second = as_one(changed, "as one process, following the ranks more closely")
         # A larger batch is only a possibility, and counts if the gradients bear it out.
         if second.ranks and not second.failure and not (found.stacked and _differ(second, together)):
             alone, orders = second, changed
@@ -47,7 +47,13 @@ def verify(on_ranks: Start, as_one: Start) -> Verdict:
             return _failed(together, "on the ranks")
         return comparing.judge(alone.ranks[0], together.ranks, None)
     again = as_one(orders, "as one process again").ranks
-    return comparing.judge(alone.ranks[0], together.ranks, again[0] if again else None)
+    verdict = comparing.judge(alone.ranks[0], together.ranks, again[0] if again else None)
+    if (
+        verdict.cause == "randomness" and found.compiles and not eager
+    ):  # what compiled code draws cannot be seen
+        verdict = verify(on_ranks, as_one, eager=True)
+        return verdict._replace(summary=f"{verdict.summary} (with torch.compile off)")
+    return verdict
 
 
 def _differ(alone: Run, together: Run) -> bool:
