@@ -6,7 +6,7 @@ from gpupin.verify.steps import Findings, Sketch, Step
 
 def step(*gradient, **changes):
     gradients = {"weight": Sketch(2, list(gradient))}
-    return Step(gradients, {}, Sketch(0, []), [], [0.1], 32, 0, False, False, True, 2)._replace(**changes)
+    return Step(gradients, {}, Sketch(0, []), [], [0.1], 32, 0, False, 0, True, 2)._replace(**changes)
 
 
 def with_own_work(loss, *gradient):
@@ -14,7 +14,7 @@ def with_own_work(loss, *gradient):
 
 
 RIGHT, WRONG = step(1, 2), step(2, 1)
-NORMED, SAMPLED = step(1, 2, has_batch_norm=True), step(1, 2, findings=Findings(has_other_batches=True))
+SAMPLED = step(1, 2, findings=Findings(has_other_batches=True))
 DOUBTED = step(1, 2, findings=Findings(doubt="noise"))
 
 
@@ -30,7 +30,8 @@ DOUBTED = step(1, 2, findings=Findings(doubt="noise"))
         ([RIGHT], [[step(float("nan"), 2)]] * 2, 1, "between-samples"),
         ([RIGHT, RIGHT], [[RIGHT, RIGHT], [RIGHT]], 1, "skipped-step"),
         ([RIGHT, RIGHT], [[step(1, 2, rates=[0.2]), WRONG]] * 2, 1, "learning-rate"),
-        ([NORMED], [[WRONG]] * 2, 1, "batch-norm"),
+        ([RIGHT], [[step(2, 1, statistics=3)], [step(2, 1, statistics=4)]], 1, "batch-norm"),
+        ([RIGHT], [[step(2, 1, statistics=3)]] * 2, 1, "between-samples"),
         ([SAMPLED], [[WRONG]] * 2, 1, "other-batches"),
         ([step(1, 2, has_drawn=True)], [[WRONG]] * 2, 1, "between-samples"),
         ([step(0, 0)], [[step(0, 0)]] * 2, 2, "no-gradients"),

@@ -11,19 +11,21 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 has, job = set(sys.argv[1:]).__contains__, gpupin.init(seed=0)
 rows, generator = torch.randn(33 if has("short") else 64, 4), numpy.random.default_rng(0)
+own = random.Random(0) if has("own generator") else random
 
 class Rows(Dataset):
     def __len__(self):
         return len(rows)
 
     def __getitem__(self, index):
-        return rows[index] * (random.random() if has("augmented") else 1)
+        return rows[index] * (own.random() if has("augmented") else 1)
 
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(rows[job.rank :: job.world_size])
 
-model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 1)).to(job.device)
+middle = nn.BatchNorm1d(8) if has("batch norm") else nn.Tanh()
+model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), middle, nn.Linear(8, 1)).to(job.device)
 model = nn.parallel.DistributedDataParallel(model) if has("ddp") else gpupin.parallel(model)
 if has("own seeds"):
     job.seed_per_rank()
@@ -85,6 +87,7 @@ def test_noise_and_augmentation_on_simulated_gpus(host):
     [
         "noise in a loop, noise for the step",
         pytest.param("by hand, total", marks=slow),
+        pytest.param("augmented, own generator", marks=slow),
         pytest.param("compiled noise", marks=slow),
         pytest.param("short, noise", marks=slow),
         pytest.param("ddp, sampler, divided size, noise", marks=slow),
@@ -144,6 +147,11 @@ def test_it_names_the_first_difference_in_spite_of_noise(host):
 def test_ranks_that_load_the_same_part_are_not_saved_by_their_augmentation(host):
     changes = "ddp, sampler, divided size, one part, augmented, own seeds"
     assert changed(host, changes, status=1)["cause"] == "other-batches"
+
+
+@slow
+def test_batch_norm_that_sees_one_ranks_rows(host):
+    assert changed(host, "ddp, sampler, batch norm", status=1)["cause"] == "batch-norm"
 
 
 @slow

@@ -162,10 +162,10 @@ def _likely_cause(
             "the ranks' batches together have fewer different samples than one process's. "
             "gpupin.shard(loader) divides one process's batches"
         )
-    if expected.has_batch_norm:
+    if not all(math.isclose(step.statistics, found[0].statistics, rel_tol=1e-6) for step in found):
         return (
             "batch-norm",
-            "BatchNorm sees only its rank's rows, unless it is synchronised, as gpupin.parallel() and SyncBatchNorm do",
+            "BatchNorm sees only its rank's rows. Use gpupin.parallel(model, sync_batch_norm=True), or SyncBatchNorm",
         )
     return "between-samples", (
         "the step mixes samples, as mixup, in-batch negatives and inner loops do, or reduces over another axis, or the "

@@ -9,6 +9,7 @@ import pickle
 from collections import Counter
 from collections.abc import Iterator
 from enum import Enum, auto
+from operator import ne
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -17,6 +18,7 @@ from gpupin.boot import torch_compat
 from gpupin.boot.callsite import script_line
 from gpupin.boot.patching import around
 from gpupin.verify.following import Following, generators_checksum
+from gpupin.verify.tape import pickled
 
 
 class _Division(Enum):
@@ -118,7 +120,7 @@ class _Pass:
 
     def _take(self, samples: Any) -> Any:
         """It stands for collate_fn, which must not run while draws are not followed."""
-        self._has_drawn = generators_checksum() != self._generators
+        self._has_drawn |= generators_checksum() != self._generators
         self._samples = samples
 
     @torch_compat.uncompiled
@@ -163,13 +165,22 @@ class _Pass:
             if self._division is _Division.PER_RANK or self._division is _Division.IN_TURN:
                 raise StopIteration  # the ranks' pass is shorter, or they were ended before this batch
             return samples
+        return self._as_on_the_ranks(own, samples, theirs, pickles)
+
+    def _as_on_the_ranks(
+        self, own: _Batch, samples: Any, theirs: list[_Batch], pickles: list[bytes | None]
+    ) -> Any:
         if self._division is _Division.ALIKE:
             theirs, pickles = theirs[:1], pickles[:1]
         indices = [index for batch in theirs for index in batch.indices]
         kept = _without_stand_ins(indices, own) if self._division is _Division.SHARES else range(len(indices))
         names, own_names = [repr(indices[n]) for n in kept], list(map(repr, own.indices))
         is_own = own.dataset == theirs[0].dataset and sorted(names) == sorted(own_names)
-        if is_own and not self._has_drawn and (own.dataset or self._division is _Division.ALIKE):
+        if (
+            is_own
+            and (own.dataset or self._division is _Division.ALIKE)
+            and not self._is_random(own, samples)
+        ):
             is_in_order = names == own_names or not isinstance(samples, list)
             return samples if is_in_order else [samples[own_names.index(name)] for name in names]
         parts = [pickle.loads(data) if data else None for data in pickles]
@@ -178,6 +189,15 @@ class _Pass:
             return samples
         together = [sample for part in parts for sample in part or ()]
         return [together[n] for n in kept]
+
+    def _is_random(self, own: _Batch, samples: Any) -> bool:
+        """A dataset with a generator of its own shows it by giving other samples when it is asked again."""
+        if not self._has_drawn and own.dataset and isinstance(samples, list):
+            dataset: Any = self._loader.dataset
+            in_bulk = getattr(dataset, "__getitems__", None)
+            again = in_bulk(own.indices) if in_bulk else [dataset[index] for index in own.indices]
+            self._has_drawn = any(map(ne, map(pickled, samples), map(pickled, again)))
+        return self._has_drawn
 
     def report(self) -> None:
         following, line = self._following, self._key[0]

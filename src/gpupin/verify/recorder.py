@@ -1,6 +1,7 @@
 """The part of `gpupin verify` inside the script's Python: record the first steps' gradients, and end the script."""
 
 import gc
+import math
 import os
 import time
 import weakref
@@ -51,6 +52,7 @@ class Recorder:
         # This rank's own work since the last step.
         self._own_gradients: list[Tensor] = []
         self._own_losses: list[float] = []
+        self._statistics = 0.0
 
     def watch(self) -> None:
         if steps.count(self._file) >= self._wanted:
@@ -88,6 +90,12 @@ class Recorder:
                 self._own_losses += [
                     loss.detach().sum().abs().item() for loss in outputs if isinstance(loss, Tensor)
                 ]
+                means = (
+                    m.running_mean
+                    for m in _instances(nn.Module)
+                    if torch_compat.is_batch_norm(m) and m.training
+                )
+                self._statistics = math.fsum(mean.abs().sum().item() for mean in means if _has_values(mean))
                 # A tensor's hook sees the gradient before anything has averaged it.
                 for parameter in self._trained():
                     hooks.callback(parameter.register_hook(self._note_gradient).remove)
@@ -101,7 +109,7 @@ class Recorder:
     def _trained(self) -> list[Tensor]:
         tensors = [p for module in _instances(nn.Module) for p in module.parameters(recurse=False)]
         tensors += [p for each in self._optimizers for group in each.param_groups for p in group["params"]]
-        trained = (p for p in tensors if p.requires_grad and not nn.parameter.is_lazy(p))
+        trained = (p for p in tensors if p.requires_grad and _has_values(p))
         return list({id(p): p for p in trained}.values())
 
     def _note_gradient(self, gradient: Tensor | None) -> None:
@@ -154,7 +162,7 @@ class Recorder:
                 precision=16 if is_rounded else min(bits, default=32),
                 generators=generators_checksum(),
                 has_drawn=following.has_drawn,
-                has_batch_norm=any(torch_compat.is_batch_norm(m) and m.training for m in modules),
+                statistics=self._statistics,
                 in_group=dist.is_available() and dist.is_initialized(),
                 world_size=self._size,
                 findings=following.findings,
@@ -172,6 +180,10 @@ class Recorder:
         while min(map(steps.count, files)) < self._wanted and time.monotonic() < deadline:
             time.sleep(0.05)
         os._exit(0)
+
+
+def _has_values(tensor: Tensor | None) -> bool:
+    return tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
 
 
 def _groups_with_rates(optimizer: Any) -> list[dict[str, Any]]:

@@ -49,7 +49,7 @@ class Step(NamedTuple):
     precision: int  # the bits of the narrowest type that the script computes in
     generators: int  # a checksum of the global random generators' states
     has_drawn: bool  # the script has used them in a way that cannot be followed
-    has_batch_norm: bool  # in training mode
+    statistics: float  # a sum over BatchNorm's running means, before the last backward
     in_group: bool  # the process has joined a process group
     world_size: int
     findings: Findings = Findings()

@@ -9,6 +9,7 @@ import io
 import pickle
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +31,13 @@ class Tape:
 
     def write(self, key: Hashable, value: Any, part: Hashable) -> None:
         """What cannot be written is left out, and the reader then says that it could not follow."""
-        data = io.BytesIO()
-        try:
-            _Pickler(data).dump(value)
-            self._folder.mkdir(exist_ok=True)
-            draft = self._folder / "draft"
-            draft.write_bytes(data.getbuffer())
-            draft.replace(self._file(key))
-        except Exception:  # a sample may be any object, and the disk may be full
+        if (data := pickled(value)) is None:
             return
-        self._sizes[part] += max(data.tell(), _BLOCK)
+        with suppress(OSError):  # the disk may be full
+            self._folder.mkdir(exist_ok=True)
+            (draft := self._folder / "draft").write_bytes(data)
+            draft.replace(self._file(key))
+        self._sizes[part] += max(len(data), _BLOCK)
 
     def read(self, key: Hashable) -> bytes | None:
         """The value's pickle, which is equal for equal values."""
@@ -57,6 +55,15 @@ class Tape:
 
     def _file(self, key: Hashable) -> Path:
         return self._folder / hashlib.sha256(ascii(key).encode()).hexdigest()
+
+
+def pickled(value: Any) -> bytes | None:
+    data = io.BytesIO()
+    try:
+        _Pickler(data).dump(value)
+    except Exception:  # a sample may be any object
+        return None
+    return data.getvalue()
 
 
 class _Pickler(pickle.Pickler):

@@ -48,9 +48,8 @@ def verify(on_ranks: Start, as_one: Start, *, eager: bool = False) -> Verdict:
         return comparing.judge(alone.ranks[0], together.ranks, None)
     again = as_one(orders, "as one process again").ranks
     verdict = comparing.judge(alone.ranks[0], together.ranks, again[0] if again else None)
-    if (
-        verdict.cause == "randomness" and found.compiles and not eager
-    ):  # what compiled code draws cannot be seen
+    # What compiled code draws cannot be seen.
+    if verdict.cause == "randomness" and found.compiles and not eager:
         verdict = verify(on_ranks, as_one, eager=True)
         return verdict._replace(summary=f"{verdict.summary} (with torch.compile off)")
     return verdict
