@@ -166,7 +166,11 @@ def test_any_text_comes_back_the_same(host, start, shell):
             assert (out / f"r-{index}").read_bytes().decode().split("\0") == expected
         assert not (host.folder / "ran").exists()
 
-    check([*AWKWARD, "a>b.csv", "{rank}", "1"] if start is as_a_sweep else ["$(touch ran) 'a'\n\"{rank}\""])
+    check(
+        [*AWKWARD, "a>b.csv", "{rank}", "1", "END"]
+        if start is as_a_sweep
+        else ["$(touch ran) 'a'\n\"{rank}\""]
+    )
     settings(max_examples=4)(given(st.lists(TEXTS, min_size=4, max_size=4, unique=True))(check))()
 
 

@@ -21,6 +21,7 @@ POSIX_SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "mksh")
 SHELLS = (*POSIX_SHELLS, "csh", "tcsh", "fish")
 
 _PLAIN = re.compile(r"[\w@%+:,./-][\w@%+=:,./-]*", re.ASCII)
+_HERE_DOCUMENT = re.compile(r"""<<-?\s*['"\\]?([\w.-]+)""")
 # How to use a variable inside each kind of syntax node. In any other, it needs double quotes of its own.
 _USES = {"string": "{}", "heredoc_body": "{}", "raw_string": "'\"{}\"'", "ansi_c_string": "'\"{}\"$'"}
 _UNQUOTED_AGAIN = ("command_substitution", "process_substitution", "expansion")
@@ -71,7 +72,7 @@ def fill_script(pieces: Sequence[Piece], shell: str) -> str:
     uses = _uses(tuple(None if piece.name else piece.text for piece in pieces))
     for index, (piece, use) in enumerate(zip(pieces, uses, strict=True)):
         can_quote = use is not None and shell in POSIX_SHELLS
-        if _is_harmless(pieces, index) or (not can_quote and _PLAIN.fullmatch(piece.text)):
+        if _is_harmless(pieces, index) or (not can_quote and _is_plain(piece.text, pieces)):
             filled.append(piece.text)
         elif use and can_quote:
             variable = variables.setdefault(piece.text, f"gpupin_value{len(variables) + 1}")
@@ -91,7 +92,13 @@ def _is_harmless(pieces: Sequence[Piece], index: int) -> bool:
         return True
     before, piece, after = pieces[index - 1 : index + 2]
     would_merge = re.search(r"\$\w+\Z", before.text) or after.text.startswith(("<", ">"))
-    return bool(_PLAIN.fullmatch(piece.text)) and not would_merge
+    return _is_plain(piece.text, pieces) and not would_merge
+
+
+def _is_plain(value: str, pieces: Sequence[Piece]) -> bool:
+    """A word that ends one of the script's here-documents is not."""
+    ends = (end for piece in pieces if not piece.name for end in _HERE_DOCUMENT.findall(piece.text))
+    return bool(_PLAIN.fullmatch(value)) and value not in ends
 
 
 def parse(script: str) -> "Node":
