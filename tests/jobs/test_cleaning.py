@@ -46,6 +46,14 @@ def test_a_start_removes_old_environments_on_every_machine_and_no_log(host):
     host.gpupin("wait", host.gpupin("rerun", "3").stdout)
 
 
+def test_no_log_gives_way_to_many_newer_jobs(host):
+    plant(host, 1, 1)
+    for number in range(2, 20_002):
+        (host.records / str(number)).mkdir()
+    host.gpupin("run", "true")
+    assert host.log(1) == "output\n"
+
+
 def test_a_very_long_job_keeps_its_environment_until_30_days_after_its_end(host):
     plant(host, 1, 90, state="running", ended=None)
     plant(host, 2, 80)

@@ -42,8 +42,9 @@ class Background:
 
     def interrupt(self, number: int) -> None:
         """The job has had that signal, so any work that is left will be stopped."""
-        if self.work():
-            self.was_interrupted = True
+        self.was_interrupted = bool(self.work())
+        # After TERM the owner sets the status, since it may first have to let other tasks finish saving.
+        if self.was_interrupted and number != signal.SIGTERM:
             self.failure = Outcome(Ending.INTERRUPTED, 128 + number)
 
     def about_to_reap(self, ended: os.waitid_result, *, counts: bool) -> None:
