@@ -8,7 +8,7 @@ import os
 import sys
 
 from gpupin import variables
-from gpupin.boot import channel
+from gpupin.boot import channel, reinstall
 from gpupin.boot.imports import when_imported
 from gpupin.boot.job_info import JobInfo, read_job_info
 
@@ -76,6 +76,7 @@ def python_path(inherited: "str | None") -> str:
 
 def activate() -> None:
     """It is safe to call again after the environment has changed."""
+    reinstall.let_imports_wait()
     if os.environ.get(variables.SIMULATE) and "simulator" not in _activated:
         _activated.add("simulator")
         when_imported("threading", lambda _: attempt("thread", lambda: _load("boot.threads").watch()))

@@ -147,9 +147,7 @@ def _stop_waiting(job: JobInfo, given: dict[str, Any], limit: timedelta, torch_s
         cause = "a node has not started, cannot reach that address, or has another number of GPUs"
     else:
         summary = f"rank {job.rank} could not reach rank 0 at {address}"
-        cause = (
-            "node 0 has not started, its name has no address here or another, or a firewall blocks the port"
-        )
+        cause = "node 0 has not started, its name leads elsewhere from here, or a firewall blocks the port"
     channel.stop(
         f"{summary} within {limit.total_seconds():g}s",
         [*torch_said, f"most likely {cause}"],
