@@ -23,6 +23,7 @@ _HOMES = {
     "local": "gpupin.training.engine",
     "no_sync": "gpupin.training.engine",
     "parallel": "gpupin.training.replicas",
+    "per_rank": "gpupin.training.engine",
     "shard": "gpupin.training.sharding",
     "sync": "gpupin.training.replicas",
     "total": "gpupin.training.totals",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from gpupin.runtime.transfer import to_device as to_device
     from gpupin.training.engine import local as local
     from gpupin.training.engine import no_sync as no_sync
+    from gpupin.training.engine import per_rank as per_rank
     from gpupin.training.gathering import gather as gather
     from gpupin.training.oom_split import backward as backward
     from gpupin.training.replicas import parallel as parallel

@@ -5,8 +5,8 @@ passes. That message has the same size at every point, so it completes even when
 every rank then sees the mismatch. Only after a `sync` has succeeded may ranks use `maximum` or `exchange`, whose sizes
 depend on the point.
 
-A rank that needs no answer calls `post` instead, and goes on. A thread of its own then waits for the others, and the
-rank hears of a mismatch at its next point, or from the watchdog if the mismatch has left it stuck.
+A rank whose backward has failed calls `post` instead, and goes on to raise. A thread of its own then waits for the
+others, which hear of the failure at their next point.
 
 The messages travel on a gloo group of their own, so they never wait for a GPU or mix with the script's collectives.
 Only one thread of a rank may call these methods. Other threads use the `Mailbox`.
@@ -24,7 +24,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from enum import Enum
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -44,7 +44,8 @@ class SyncPoint(Enum):
     ACCUMULATE = "a backward under no_sync()"
     FAILED = "a backward that has failed"
     LATE_GRADIENT = "a gradient that turned sparse or arrived twice"
-    BATCH_NORM = "a forward through SyncBatchNorm"
+    BATCH_NORM = "a forward through BatchNorm"
+    SPLIT = "gpupin.backward()"
     PARALLEL = "parallel()"
     SYNC = "sync()"
     PASS_START = "the start of a sharded loader"
@@ -60,7 +61,17 @@ class SyncPoint(Enum):
 
 
 _POINTS = list(SyncPoint)
-_KEYS = 4
+# A rank whose own data has run out may wait at one of the first, while the others go on through the second.
+_AFTER_DATA = {
+    SyncPoint.EXIT,
+    SyncPoint.BARRIER,
+    SyncPoint.SAVE,
+    SyncPoint.TOTAL,
+    SyncPoint.GATHER,
+    SyncPoint.PASS_START,
+}
+_IN_A_STEP = {SyncPoint.BACKWARD, SyncPoint.BATCH_NORM, SyncPoint.SPLIT}
+_KEYS = 3
 MAX_COUNTS = 64
 _FEW_RANKS = 8
 
@@ -70,12 +81,17 @@ class Message(NamedTuple):
 
     point: SyncPoint
     backwards: int
-    waits: bool  # whether the rank is waiting for the answer, or has gone on
+    has_own_data: bool  # it trains on data that the script has divided itself
     keys: Sequence[int]
-    counts: Sequence[float] = ()  # only between ranks that are `on_host`
+    counts: Sequence[float] = ()
 
 
-Check = Callable[[list[Message]], None]
+class Joining(Protocol):
+    """What training does for ranks that take different numbers of steps."""
+
+    def go_on_without(self, idle: list[int], where: SyncPoint) -> None: ...
+    def stand_by(self, point: SyncPoint) -> None: ...
+    def catch_up(self) -> None: ...
 
 
 def digest(value: object) -> int:
@@ -88,8 +104,10 @@ class Lockstep:
     def __init__(self) -> None:
         self.world = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # With gloo every collective blocks the host. So these ranks gain nothing from `post`.
-        self.on_host = dist.get_backend() == "gloo"
+        self.joining: Joining | None = None
+        self.has_own_data = False
+        self.idle: list[int] = []  # the ranks that have run out of data, and wait for the others
+        self.was_behind = False  # this rank was one of those until the last meeting
         self.backwards = 0  # how many collective backward passes have ended
         # These checks run if all ranks reach the script's end together.
         self.exit_checks: list[Callable[[], None]] = []
@@ -109,6 +127,10 @@ class Lockstep:
         """How many rounds of messages this rank has begun."""
         return self._watchdog.begun
 
+    @property
+    def working(self) -> int:
+        return self.size - len(self.idle)
+
     def sync(self, point: SyncPoint, key: int = 0, timeout: timedelta | None = None) -> list[int]:
         """Wait until all ranks are at this point, and return each rank's key."""
         return [message.keys[0] for message in self.meet(point, [key], timeout=timeout)]
@@ -120,13 +142,16 @@ class Lockstep:
         counts: Sequence[float] = (),
         timeout: timedelta | None = None,
     ) -> list[Message]:
-        """Like `sync`, with more to say. At ACCUMULATE it returns nothing if other ranks are somewhere else."""
+        """Like `sync`, with more to say. At ACCUMULATE it returns nothing if other ranks are somewhere else.
+
+        The messages of idle ranks are left out.
+        """
         _refuse_inside_main_first(point.value)
         self.settle()
-        return self._converse(Message(point, self.backwards, True, keys, counts), timeout)
+        return self._converse(Message(point, self.backwards, self.has_own_data, keys, counts), timeout)
 
-    def post(self, point: SyncPoint, keys: Sequence[int], check: Check = lambda _: None) -> None:
-        """Say where this rank is, without waiting. `check` is given all ranks' messages later, on another thread."""
+    def post(self, point: SyncPoint, keys: Sequence[int]) -> None:
+        """Say where this rank is, without waiting. Another thread waits for the others."""
         _refuse_inside_main_first(point.value)
         self.settle()
         mine = Message(point, self.backwards, False, keys)
@@ -134,7 +159,7 @@ class Lockstep:
 
         def deliver() -> None:
             try:
-                check(self._converse(mine, None))
+                self._converse(mine, None)
                 result.set_result(None)
             except Exception as error:
                 result.set_exception(error)
@@ -163,17 +188,33 @@ class Lockstep:
             if mine.point is SyncPoint.ACCUMULATE:
                 return []
             messages = self._round(mine, timeout)
+        while self.joining and (idle := _idle_ranks(messages)):
+            working = [message for rank, message in enumerate(messages) if rank not in idle]
+            if idle != self.idle:
+                self.idle = idle
+                self.joining.go_on_without(idle, messages[idle[0]].point)
+            if self.rank not in idle:
+                return working
+            self.joining.stand_by(working[0].point)
+            mine = mine._replace(backwards=self.backwards)
+            messages = self._round(mine, timeout)
+            if any(message.point is SyncPoint.ACCUMULATE for message in messages):
+                self.accumulate_alike, messages = False, self._round(mine, timeout)
         _check_paths(messages)
+        self.was_behind = self.rank in self.idle
+        if self.joining and self.idle:
+            self.idle = []
+            self.joining.catch_up()
         return messages
 
     def _round(self, mine: Message, timeout: timedelta | None) -> list[Message]:
         head = 3 + _KEYS
-        width = head + (MAX_COUNTS if self.on_host else 0)
-        row = array("q", [_POINTS.index(mine.point), mine.backwards, mine.waits, *mine.keys])
+        width = head + MAX_COUNTS
+        row = array("q", [_POINTS.index(mine.point), mine.backwards, mine.has_own_data, *mine.keys])
         row.extend([0] * (head - len(row)))
         row.frombytes(array("d", mine.counts).tobytes().ljust(8 * (width - head), b"\0"))
         table = array("q", [-(1 << 63)]) * (width * self.size)
-        if self.on_host and self.size <= _FEW_RANKS:
+        if self.size <= _FEW_RANKS:
             self._send_to_all(row, table, mine.point, timeout)
         else:
             # Each rank fills in its own row, so the maximum over the ranks is the whole table.
@@ -262,7 +303,8 @@ class Lockstep:
                 end_process(error)  # the last step was wrong, and no later one will say so
         if self.world is dist.group.WORLD and not failed:
             with suppress(GpupinError):
-                self.sync(SyncPoint.EXIT, timeout=EXIT_PATIENCE)
+                # Ranks with data of their own may have many steps to go.
+                self.sync(SyncPoint.EXIT, timeout=None if self.has_own_data else EXIT_PATIENCE)
                 for check in self.exit_checks:
                     check()
         if not failed:
@@ -290,6 +332,15 @@ def _refuse_inside_main_first(what: str) -> None:
 def _serve(outbox: SimpleQueue[Callable[[], None]]) -> None:
     while True:
         outbox.get()()
+
+
+def _idle_ranks(messages: list[Message]) -> list[int]:
+    idle = [rank for rank, message in enumerate(messages) if message.point in _AFTER_DATA]
+    points = {message.point for message in messages} - _AFTER_DATA
+    are_alike = all(
+        message.has_own_data and message.backwards == messages[0].backwards for message in messages
+    )
+    return idle if are_alike and len(points) == 1 and points <= _IN_A_STEP else []
 
 
 def _check_paths(messages: list[Message]) -> None:

@@ -77,7 +77,7 @@ class Averager:
 
     @property
     def is_steady(self) -> bool:
-        return self._full_passes >= _STEADY_AFTER
+        return self._full_passes >= _STEADY_AFTER and not self._lockstep.idle
 
     @property
     def key(self) -> int:
@@ -106,10 +106,10 @@ class Averager:
             finally:
                 self._note_arrivals()
 
-    def run(self, backward: Callable[[], Any], *, quick: bool) -> Any:
+    def run(self, backward: Callable[[], Any]) -> Any:
         """Run a backward, and average its gradients with those that earlier ones left unsent."""
         predicted = self._predictions.get(self._history, self._history[-1]) if self._history else ()
-        finish = self._finish_quickly if quick else self._finish
+        finish = self._finish_quickly if self.is_steady else self._finish
         with self._watching([self._buckets[number] for number in predicted]):
             try:
                 result = backward()
@@ -174,7 +174,7 @@ class Averager:
             while self._sent < len(self._plan):
                 if self._streams:
                     self._streams.wait()
-                if not self._plan[self._sent].send_if_ready(self._group, self._lockstep.size):
+                if not self._plan[self._sent].send_if_ready(self._group, self._lockstep.working):
                     return
                 self._sent += 1
 
@@ -187,7 +187,7 @@ class Averager:
         for bucket in self._plan[self._sent :]:
             earlier = (i in self.unsent and self._parameters[i].grad is not None for i in bucket.indices)
             used = [now or before for now, before in zip(bucket.arrived(), earlier, strict=True)]
-            bucket.send(self._group, lockstep.size, used)
+            bucket.send(self._group, lockstep.working, used)
             self._sent += 1
             if not all(used):
                 lacking.append(bucket)
@@ -214,7 +214,7 @@ class Averager:
     def _finish(self, *, failed: bool) -> None:
         lockstep, total = self._lockstep, len(self._parameters)
         for bucket in self._plan[self._sent :]:
-            bucket.send(self._group, lockstep.size)
+            bucket.send(self._group, lockstep.working)
         self._note_arrivals()
         order, sparse = [0] * total, [0] * total
         for position, index in enumerate(self.unsent, 1):
@@ -244,14 +244,15 @@ class Averager:
         used = tuple(number for number, flags in enumerate(wanted) if any(flags))
         for number in used:
             if self._buckets[number].work is None or stale[number]:
-                self._buckets[number].send(self._group, self._lockstep.size)
+                self._buckets[number].send(self._group, self._lockstep.working)
         for number in used:
             self._buckets[number].receive(wanted[number])
         for parameter in compress(self._parameters, sparse):
             self._average_sparse(parameter)
-        broadcast(self._inventory.new, self._group, self._device)
-        self._broadcast_buffers(self._inventory.dense_buffers)
-        self._inventory.note_aligned(self._inventory.new)
+        if not self._lockstep.idle:  # rank 0 may be one of those
+            broadcast(self._inventory.new, self._group, self._device)
+            self._broadcast_buffers(self._inventory.dense_buffers)
+            self._inventory.note_aligned(self._inventory.new)
 
         if len(self._predictions) > _MAX_PREDICTIONS:
             self._predictions.clear()
@@ -271,7 +272,7 @@ class Averager:
             self._hooks[index] = self._parameters[index].register_post_accumulate_grad_hook(self._on_gradient)
 
     def _average_sparse(self, parameter: Tensor) -> None:
-        mine = None if parameter.grad is None else parameter.grad.detach().cpu() / self._lockstep.size
+        mine = None if parameter.grad is None else parameter.grad.detach().cpu() / self._lockstep.working
         parts = sorted((g for g in self._lockstep.exchange(mine) if g is not None), key=lambda g: g.is_sparse)
         total = sum(parts[1:], parts[0])
         parameter.grad = (total.coalesce() if total.is_sparse else total).to(parameter.device)

@@ -1,158 +1,174 @@
 """A rank's share of each batch, and the history of the batches that `shard()` has handed out.
 
-Most losses carry their own counts, and need not be traced to a batch. Two things do:
-
-- A rank with no share gets a stand-in sample, so that its step runs. That sample must not count.
-- A loss that the graph does not show, such as a compiled one, is weighted by its rank's rows.
-
-With prefetching or zipped loaders, a loss need not be of the newest batch. So in those two cases the batch's tensors
-are marked (batch_tensor.py), and tracing.py looks for the marks.
+A number in a loss may be a constant or `len(x)`, and only ranks with unequal shares can tell which. So the first
+batches that are trained on are tilted: where a batch divides evenly, the first rank takes one row of the last's.
 """
 
+import itertools
 import threading
-import weakref
-from collections.abc import Iterable
+from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import digest
-from gpupin.training import batch_tensor
 
 _PASSES, _BATCHES = 1 << 15, 1 << 16  # a position has a hash of the pass and the batch's number, in 31 bits
-_KEPT_PASSES, _KEPT_SHARES = 16, 64
+_KEPT_PASSES, _KEPT_SHARES, _KEPT_OWN_BATCHES = 16, 64, 4096
+# The second step shows whether state is carried from batch to batch, so it needs the shapes of the first.
+TILTED_STEPS = 2
+_MOST_TILTED = 8  # in one pass, if a script fetches its batches long before it trains on them
 
 
-def bounds(total: int, rank: int, size: int) -> tuple[int, int]:
-    """The start and stop of the rank's rows in a batch. If they do not divide, the first ranks take one more."""
-    each, extra = divmod(total, size)
-    start = rank * each + min(rank, extra)
-    return start, start + each + (rank < extra)
+class Cut(NamedTuple):
+    """How one batch is divided. If its samples do not divide, the first ranks take one more."""
+
+    total: int
+    is_tilted: bool = False
+    has_copies: bool = True  # whether ranks with no share get a stand-in, or do not get the batch
+
+    def counts(self, size: int) -> list[int]:
+        each, extra = divmod(self.total, size)
+        counts = [each + (rank < extra) for rank in range(size)]
+        if self.is_tilted:
+            counts[0], counts[-1] = each + 1, each - 1
+        return counts
+
+    def delivered(self, size: int) -> list[int]:
+        return [max(count, self.has_copies) for count in self.counts(size)]
+
+    def rows(self, rank: int, size: int) -> range:
+        """A rank with no share gets the batch's first sample as a stand-in, so that its step runs."""
+        counts = self.counts(size)
+        start = sum(counts[:rank])
+        return range(start, start + counts[rank]) if counts[rank] else range(1)
 
 
-def delivered_rows(total: int, rank: int, size: int) -> tuple[int, int]:
-    """Like `bounds`, but a rank with no share gets the batch's first sample as a stand-in."""
-    start, stop = bounds(total, rank, size)
-    return (start, stop) if stop > start else (0, 1)
+def cut_of(total: int, size: int, *, tilt: bool) -> Cut:
+    """Shares of one row stay equal, since a second row would double the memory of a step."""
+    return Cut(total, tilt and total % size == 0 and total >= 2 * size)
 
 
 @dataclass(eq=False)
 class Share:
-    total: int  # the size of the whole batch
+    cut: Cut
     rank: int
     size: int
-    # Other sizes by which a script may divide a sum: the loader's batch_size, and the length of its dataset.
+    source: str = ""  # the name of its pass. Data that the script has divided itself has none
+    # Constants by which a script may divide a sum: the loader's batch_size, and the length of its dataset.
     loader_sizes: tuple[int, ...] = ()
-    pass_name: str = ""
-    number: int = 0  # the batch's number in its pass
-    tensors: list["weakref.ref[Tensor]"] = field(default_factory=list)
-    # The thread that took the batch, and the number of the next autograd node on that thread at the time.
-    taken: tuple[int, int] = (0, 0)
-    with_gradients: bool = True  # it was taken outside no_grad()
-    trained: bool = False  # a backward has used it
-    over: bool = False  # a backward has used it, and its loader has moved on since
+    has_empty_tensors: bool = False
+    is_trained: bool = False  # a backward has used it
+    born: int = field(default_factory=itertools.count().__next__)
 
     @property
-    def even(self) -> bool:
-        return self.total % self.size == 0
+    def is_own(self) -> bool:
+        return not self.source
 
     @property
-    def has_stand_ins(self) -> bool:
-        """Whether any rank has one."""
-        return self.total < self.size
+    def is_tilted(self) -> bool:
+        return self.cut.is_tilted
+
+    @property
+    def is_even(self) -> bool:
+        return self.cut.total % self.size == 0 and not self.is_tilted
 
     @property
     def is_stand_in(self) -> bool:
-        return self.total <= self.rank
+        return self.cut.total <= self.rank
+
+    @cached_property
+    def samples(self) -> tuple[int, ...]:
+        """A number for each. Batches of one size use the same, since zipped loaders and carried state pair them."""
+        return tuple((self.cut.total << 24) + row for row in self.cut.rows(self.rank, self.size))
 
     @property
     def rows(self) -> int:
-        start, stop = delivered_rows(self.total, self.rank, self.size)
-        return stop - start
+        return len(self.samples)
 
     @property
     def factor(self) -> float:
         """The weight of a mean over this share, where an equal share has weight 1."""
-        return 0 if self.is_stand_in else self.rows * self.size / self.total
-
-    def mark_tensors(self) -> None:
-        for tensor in (reference() for reference in self.tensors):
-            if tensor is not None:
-                batch_tensor.mark(tensor, frozenset([self]), derived=False)
+        return 0 if self.is_stand_in else self.rows * self.size / self.cut.total
 
 
-@dataclass(eq=False)
+def own_share(rows: int) -> Share:
+    """For data that the script has divided among the ranks itself."""
+    return Share(Cut(rows), 0, 1)
+
+
 class Pass:
     """One iteration over a sharded loader. The batches that the script made itself form one that never ends."""
 
-    name: str  # it is the same on all ranks
-    totals: list[int] = field(default_factory=list)  # the size of each batch so far
-    left_out: set[int] = field(default_factory=set)  # the batches that ranks with no share did not get
-    first: Share | None = None
-    recent: list[Share] = field(default_factory=list)  # the shares that a backward may still use
-    finished: bool = False
-    # Whether the script takes batches before it has trained on earlier ones. The first backward shows that.
-    fetches_ahead: bool | None = None
-    # Whether the pass was trained on, or gathered while it was the newest. Later rows are then not from it.
-    spent: bool = False
+    def __init__(self, name: str, *, is_endless: bool = False) -> None:
+        self.name = name  # it is the same on all ranks
+        self.cuts: deque[Cut] = deque(maxlen=_KEPT_OWN_BATCHES if is_endless else None)
+        self.count = self.samples = 0
+        self.rows_by_rank: list[int] = []  # how many each rank has been given
+        self.short_batches: list[int] = []  # the sizes of those in which some ranks got a stand-in
+        self.recent: list[Share] = []  # the shares that a backward may still use
+        self.finished = False
+        # Whether the pass was trained on, or gathered while it was the newest. Later rows are then not from it.
+        self.spent = False
+
+    def add(self, share: Share) -> None:
+        cut = share.cut
+        self.spent |= any(earlier.is_trained for earlier in self.recent)
+        self.recent = [
+            *(earlier for earlier in self.recent[1 - _KEPT_SHARES :] if not earlier.is_trained),
+            share,
+        ]
+        self.cuts.append(cut)
+        self.count, self.samples = self.count + 1, self.samples + cut.total
+        pairs = itertools.zip_longest(self.rows_by_rank, cut.delivered(share.size), fillvalue=0)
+        self.rows_by_rank = [before + now for before, now in pairs]
+        if self.cuts.maxlen:
+            self.short_batches.clear()
+        if cut.total < share.size and cut.has_copies:
+            self.short_batches.append(cut.total)
 
 
 class BatchHistory:
     def __init__(self) -> None:
         self.passes: list[Pass] = []  # the one that last gave a batch comes last
-        # The marked uneven shares that a tensor, a graph or a pass still refers to.
-        self.marked: weakref.WeakSet[Share] = weakref.WeakSet()
-        self.rows_matter = False  # some loss has needed more than its own counts
         # This is of the main thread's newest batch. A prefetching thread's pace differs between ranks.
         self.position = 0
+        self.tilts_left = 0  # in steps
+        self.keeps_tilting = False  # state is carried from a tilted batch, so later ones must have its shapes
+        self._has_new_batch = False
         self._lock = threading.Lock()
 
-    def hand_out(
-        self, share: Share, tensors: Iterable[Tensor], within: Pass, *, near_stand_ins: bool
-    ) -> None:
-        share.tensors = [weakref.ref(tensor) for tensor in tensors]
-        share.taken = threading.get_ident(), torch_compat.next_node_number()
-        share.with_gradients = torch.is_grad_enabled()
-        share.pass_name, share.number = within.name, len(within.totals)
+    def should_tilt(self, waiting: int, ahead: int = 0) -> bool:
+        """`waiting` batches of this pass have not been trained on, and `ahead` more will be delivered before this one."""
+        return self.keeps_tilting or (self.tilts_left > ahead and waiting < _MOST_TILTED)
+
+    def is_of_this_step(self, share: Share) -> bool:
+        return self._has_new_batch and not share.is_trained
+
+    def hand_out(self, share: Share, within: Pass) -> None:
         if threading.current_thread() is threading.main_thread():
-            self.position = digest(within.name) % _PASSES * _BATCHES + share.number % _BATCHES
+            self.position = digest(within.name) % _PASSES * _BATCHES + within.count % _BATCHES
+            self._has_new_batch = True
         with self._lock:
-            for earlier in within.recent:
-                earlier.over = earlier.trained
-                within.spent |= earlier.trained
-            within.totals.append(share.total)
-            within.first = within.first or share
-            within.recent = [*(s for s in within.recent[1 - _KEPT_SHARES :] if not s.over), share]
-            others = [other for other in self.passes[1 - _KEPT_PASSES :] if other is not within]
-            self.passes = [*others, within]
-            for other in self.passes:
-                if other.finished:
-                    other.recent = []
-            # The current batches of other loaders may meet this one in a loss, so one that needs a mark marks them all.
-            current = [other for other in self.passes if not other.finished]
-            if any(map(self._needs_a_mark, current)):
-                for each in current:
-                    self._mark(each.recent[-1])
-            elif near_stand_ins:
-                self._mark(share)
+            within.add(share)
+            self.passes = [
+                *(other for other in self.passes[1 - _KEPT_PASSES :] if other is not within),
+                within,
+            ]
 
-    def _needs_a_mark(self, within: Pass) -> bool:
-        share = within.recent[-1]
-        return share.has_stand_ins or (not share.even and (self.rows_matter or not within.spent))
-
-    def _mark(self, share: Share) -> None:
-        share.mark_tensors()
-        if not share.even:
-            self.marked.add(share)
+    def note_backward(self, *, carries_state: bool) -> None:
+        self.keeps_tilting |= carries_state
+        self.tilts_left = max(self.tilts_left - self._has_new_batch, 0)
+        self._has_new_batch = False
 
     def finish(self, ended: Pass) -> None:
         ended.finished = True
-        ended.spent |= any(share.trained for share in ended.recent)
-        with self._lock:
-            ended.recent = ended.recent[-1:] if ended.recent and not ended.recent[-1].trained else []
+        ended.spent |= any(share.is_trained for share in ended.recent)
+
+    def current(self) -> list[Share]:
+        """The shares that the script may be working on, the oldest first."""
+        return [share for each in self.passes if not each.finished for share in each.recent]
 
 
 def check_positions(positions: list[int]) -> None:

@@ -28,11 +28,11 @@ class _Parcel:
             pieces = part.view(kind[0].dtype).split([tensor.numel() for tensor in kind])
             self._views.append([piece.view(tensor.shape) for piece, tensor in zip(pieces, kind, strict=True)])
 
-    def broadcast(self, group: Any) -> None:
-        is_source = dist.get_rank() == 0
+    def broadcast(self, group: Any, source: int = 0) -> None:
+        is_source = dist.get_rank() == source
         if is_source:
             _copy(self._views, self._kinds)
-        dist.broadcast(self._flat, 0, group)
+        dist.broadcast(self._flat, source, group)
         if not is_source:
             _copy(self._kinds, self._views)
 
@@ -57,9 +57,9 @@ class BufferBroadcast:
             parcel.broadcast(self._group)
 
 
-def broadcast(tensors: Sequence[Tensor], group: Any, device: torch.device) -> None:
+def broadcast(tensors: Sequence[Tensor], group: Any, device: torch.device, source: int = 0) -> None:
     for kinds in in_batches([tensor for tensor in tensors if tensor.layout == torch.strided], _BATCH_BYTES):
-        _Parcel(kinds, device).broadcast(group)
+        _Parcel(kinds, device).broadcast(group, source)
 
 
 def _copy(targets: list[list[Tensor]], sources: list[list[Tensor]]) -> None:

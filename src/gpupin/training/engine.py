@@ -1,9 +1,9 @@
 """Where gpupin stands between a script and autograd: around each outermost backward."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch.distributed as dist
@@ -11,11 +11,12 @@ import torch.distributed as dist
 from gpupin.boot import torch_compat
 from gpupin.boot.patching import around
 from gpupin.errors import GpupinError
-from gpupin.training.state import TrainingState, training_state
+from gpupin.training.loss import following, functions
+from gpupin.training.loss.step import thread
+from gpupin.training.state import in_local_block, training_state
 from gpupin.training.teamwork import Team
 
 _accumulating = ContextVar("no_sync", default=False)
-_local = ContextVar("local", default=False)
 
 
 def no_sync() -> AbstractContextManager[None]:
@@ -23,9 +24,26 @@ def no_sync() -> AbstractContextManager[None]:
     return _setting(_accumulating)
 
 
-def local() -> AbstractContextManager[None]:
-    """Backward passes, optimizer steps and SyncBatchNorm in this block belong to this rank alone."""
-    return _setting(_local)
+@contextmanager
+def local() -> Iterator[None]:
+    """Backward passes, optimizer steps and BatchNorm in this block belong to this rank alone."""
+    with _setting(in_local_block), following.switched(False):
+        yield
+
+
+class per_rank:  # it is used like torch.no_grad
+    """In this block each rank is meant to use only its own samples, as under DDP.
+
+    Samples may mix, and may be written to buffers. What comes of that is averaged over the ranks, by their rows.
+    """
+
+    @torch_compat.uncompiled
+    def __enter__(self) -> None:
+        self._outer, thread.in_per_rank = thread.in_per_rank, True
+
+    @torch_compat.uncompiled
+    def __exit__(self, *_: object) -> None:
+        thread.in_per_rank = self._outer
 
 
 @contextmanager
@@ -38,8 +56,7 @@ def _setting(flag: ContextVar[bool]) -> Iterator[None]:
 
 
 def is_local() -> bool:
-    """Autograd's own threads do not see the block, although they run a checkpoint's forward again."""
-    return _local.get() or (training_state().in_local_backward and torch_compat.in_backward())
+    return training_state().is_local()
 
 
 def is_accumulating() -> bool:
@@ -48,50 +65,72 @@ def is_accumulating() -> bool:
 
 def team() -> Team | None:
     """Return None where nothing is averaged: in a process that works alone, before `parallel()`, and in `local()`."""
-    return None if is_local() else training_state().team
+    state = training_state()
+    return None if state.is_local() else state.team
 
 
+@following.unfollowed
 def flush() -> None:
     """Average the gradients that have accumulated, as the end of a backward would."""
     if (active := team()) and not _accumulating.get():
-        active.backward(lambda: None, (), (), lambda _: [], accumulate=False)
+        active.backward(lambda *_: None, (), (), lambda *_, **__: nullcontext(), accumulate=False)
 
 
 @cache
 def intercept_backward() -> None:
-    around(*torch_compat.autograd_entry())(_run_backward)
+    around(*torch_compat.autograd_entry())(_run_autograd)
 
 
 @torch_compat.uncompiled
-def _run_backward(original: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-    run = partial(original, outputs, gradients, *args, **kwargs)
+def _run_autograd(original: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(outputs: Any, gradients: Any) -> Any:
+        return original(tuple(outputs), tuple(gradients), *args, **kwargs)
+
+    was_followed = following.switch(False)
+    try:
+        if kwargs.get("accumulate_grad"):
+            return _backward(run, outputs, gradients)
+        # This is torch.autograd.grad, which sets no .grad.
+        result = run(outputs, gradients)
+        if was_followed:
+            functions.explain_gradients(outputs, args[2] if len(args) > 2 else kwargs["inputs"], result)
+        return result
+    finally:
+        following.switch(was_followed)
+
+
+def _backward(run: Any, outputs: Any, gradients: Any) -> Any:
     state, active = training_state(), team()
     state.evaluations.note_backward()
-    if not kwargs.get("accumulate_grad"):  # this is torch.autograd.grad, which sets no .grad
-        return run()
     if state.backward_observer:
         state.backward_observer(outputs)
     if torch_compat.in_backward():  # reentrant checkpointing nests one backward in another
         if state.team:
             state.team.averager.has_nested = True
-        return run()
-    scale_inputs = partial(_scale_inputs, state, outputs)
+        return run(outputs, gradients)
+    has_totals, state.has_totals = (
+        state.has_totals and not state.is_local(),
+        state.has_totals and state.is_local(),
+    )
+
+    def scaling_inputs(size: int, *, has_sums: bool) -> AbstractContextManager[None]:
+        return state.inputs.scaled_back(outputs, size, has_sums=has_sums or has_totals)
+
     if active is None:
-        with ExitStack() as after:
-            for handle in [] if is_local() else scale_inputs(False):
-                after.callback(handle.remove)
-            after.callback(setattr, state, "in_local_backward", False)
-            state.in_local_backward = is_local()
-            return run()
+        for share in state.batches.current():
+            share.is_trained = True
+        state.in_local_backward = state.is_local()
+        try:
+            with scaling_inputs(dist.get_world_size(), has_sums=True) if has_totals else nullcontext():
+                return run(outputs, gradients)
+        finally:
+            state.in_local_backward = False
     if not state.backward_lock.acquire(blocking=False):
         raise GpupinError("two threads are in backward at once, so the ranks cannot agree on an order")
     try:
         state.seeds.separate_again()
-        return active.backward(run, outputs, gradients, scale_inputs, accumulate=_accumulating.get())
+        return active.backward(
+            run, outputs, gradients, scaling_inputs, accumulate=_accumulating.get(), has_totals=has_totals
+        )
     finally:
         state.backward_lock.release()
-
-
-def _scale_inputs(state: TrainingState, outputs: Sequence[Any], has_sums: bool) -> list[Any]:
-    has_totals, state.has_totals = state.has_totals, False
-    return state.inputs.scale_back(outputs, dist.get_world_size()) if has_sums or has_totals else []

@@ -1,47 +1,94 @@
-"""Notice a script that evaluates on a sharded loader, and never reduces its results over the ranks."""
+"""Notice a loop over sharded data whose metrics are never reduced over the ranks, and so cover one rank's share.
 
-from gpupin.boot import torch_compat
+Each loop is judged apart, when it starts again or the script ends. An evaluation needs as many values reduced as it
+has read metrics, and at least one. A training loop needs them for the sums that it reads after every backward.
+"""
+
+from dataclasses import dataclass, field
+
+from gpupin.training import collectives
 from gpupin.training.advice import warn_once
+from gpupin.training.batch_shares import Pass
+from gpupin.training.loss.sites import Site
+
+
+@dataclass
+class _Loop:
+    within: Pass
+    is_evaluation: bool
+    collectives: int  # how many the script itself had made when the loop began
+    metrics: dict[Site, bool] = field(default_factory=dict)  # each that was read, and whether it is a sum
+    sums: set[Site] | None = None  # those that were read as sums after each backward so far
+    reductions: dict[Site, float] = field(default_factory=dict)  # how many values each call has reduced
+    steps: int = 0
+
+    @property
+    def missing(self) -> float:
+        is_evaluation = self.is_evaluation or (self.within.finished and not self.within.spent)
+        needed = (
+            max(len(self.metrics), 1)
+            if is_evaluation and not self.steps
+            else len(self.sums or ()) * (self.steps > 1)
+        )
+        return needed - sum(self.reductions.values())
 
 
 class Evaluations:
     def __init__(self) -> None:
-        self._reduces = False  # the script has been seen to reduce, so there is nothing to tell
-        self._sources: set[int] = set()  # the loaders that have been evaluated on, by number
-        self._collectives: int | None = None  # on the default group, when the first evaluation began
-        self._untrained_since: int | None = None  # likewise, for batches that no backward has followed
+        self._loops: dict[
+            int, _Loop
+        ] = {}  # each loader's last, by its number. The one that ran last comes last
 
-    def note_reduction(self, *, in_training: bool) -> None:
-        """A total inside a training loop is of its loss, and says nothing of the evaluations."""
-        self._untrained_since = None
-        self._reduces |= self._collectives is not None and not in_training
+    def note_pass(self, source: int, within: Pass, *, is_evaluation: bool) -> None:
+        if source in self._loops:
+            self._judge(source)
+        self._loops[source] = _Loop(within, is_evaluation, collectives.of_the_script())
 
-    def note_pass(self, source: int, *, is_evaluation: bool) -> None:
-        """Call this at a pass's first batch. A second evaluation shows that the first one's results have been used."""
-        if not is_evaluation:
-            if self._untrained_since is None:
-                self._untrained_since = torch_compat.collectives_so_far()
+    def note_own_batch(self, within: Pass, *, is_evaluation: bool) -> None:
+        """The script's own batches have no passes, so all its evaluations count as one loop."""
+        if is_evaluation:
+            self._loops[-1] = self._loops.pop(-1, None) or _Loop(within, True, collectives.of_the_script())
+
+    def note_batch(self, within: Pass, *, asked_for_size: bool) -> None:
+        """Call this before each batch. A mean that is read beside the batch's size is being added up."""
+        source = next((source for source, loop in self._loops.items() if loop.within is within), None)
+        if source is None or source == -1:
             return
-        if source in self._sources:
-            self._check(self._collectives)
-        self._sources.add(source)
-        self.note_batch()
-
-    def note_batch(self) -> None:
-        """Call this for a batch that is evaluated on."""
-        if self._collectives is None:
-            self._collectives = torch_compat.collectives_so_far()
+        loop = self._loops[source] = self._loops.pop(source)
+        if within.recent and within.recent[-1].is_trained:
+            sums = {site for site, is_sum in loop.metrics.items() if is_sum or asked_for_size}
+            loop.sums = sums if loop.sums is None else loop.sums & set(loop.metrics)
+            loop.steps += 1
 
     def note_backward(self) -> None:
-        self._untrained_since = None
+        """What was read before a backward may have been a part of the loss."""
+        for loop in self._loops.values():
+            if not loop.is_evaluation:
+                loop.metrics.clear()
+
+    def note_read(self, metric: Site, is_sum: bool) -> None:
+        if self._loops:
+            next(reversed(self._loops.values())).metrics[metric] = is_sum
+
+    def note_reduction(self, site: Site, values: float) -> None:
+        if self._loops:
+            next(reversed(self._loops.values())).reductions[site] = values
 
     def check_at_exit(self) -> None:
-        self._check(self._collectives)
-        self._check(self._untrained_since)
+        for source in list(self._loops):
+            self._judge(source)
 
-    def _check(self, collectives: int | None) -> None:
-        if not self._reduces and collectives == torch_compat.collectives_so_far():
-            warn_once(
-                "the script evaluates on sharded data and never reduces over the ranks, so its metrics cover one "
-                "rank's share. Add them up, as in gpupin.total(correct) / len(dataset), or use the plain DataLoader"
-            )
+    def _judge(self, source: int) -> None:
+        """A script may reduce the metrics of several loops together, after the last of them."""
+        sources = list(self._loops)
+        later = [self._loops[each] for each in sources[sources.index(source) + 1 :]]
+        loop = self._loops.pop(source)
+        spare = sum(max(-other.missing, 0) for other in later)
+        if loop.missing <= spare or collectives.of_the_script() != loop.collectives:
+            return
+        lines = [line for site in loop.sums or loop.metrics for line in site.lines()[-1:]]
+        where = f" ({'; '.join(lines[:3])})" if lines else ""
+        warn_once(
+            f"a loop over sharded data has metrics that are never reduced over the ranks, so they cover one rank's "
+            f"share{where}. Add them up, as in gpupin.total(correct) / len(dataset), or use the plain DataLoader"
+        )

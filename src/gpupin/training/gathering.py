@@ -1,32 +1,29 @@
 """`gpupin.gather`: every rank's rows, each sample once, in the order of one process."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep, digest
 from gpupin.runtime.nested import leaves, map_leaves
 from gpupin.training import padding
 from gpupin.training.advice import warn_once
-from gpupin.training.batch_shares import Pass, Share, bounds
-from gpupin.training.batch_tensor import plain, shares_of
+from gpupin.training.batch_shares import Cut, Pass
+from gpupin.training.loss import following, sites, tags
+from gpupin.training.loss.kinds import Meant, Rows
 from gpupin.training.rows import is_column
 from gpupin.training.state import training_state
 from gpupin.training.totals import sum_with_gradient
-from gpupin.training.tracing import Tracer
 
-# The batches that a marked tensor came from, each as its pass's name and its number.
-_Hint = list[tuple[str, int]]
-# For each batch, its size, and whether ranks with no share got a stand-in.
-_Batches = list[tuple[int, bool]]
+# The batches whose rows a tensor has, if its kind tells.
+_Hint = list[Cut]
 
 
-@torch_compat.uncompiled
+@following.unfollowed
 def gather(values: Any, *, grad: bool = False, pad: float | None = None) -> Any:
     """All ranks' rows of a tensor, array or list, or of each in a container. Every rank must call it, and gets them.
 
@@ -40,21 +37,21 @@ def gather(values: Any, *, grad: bool = False, pad: float | None = None) -> Any:
             "the ranks passed gather() containers of different sizes",
             fixes=["join them first, with torch.cat"],
         )
-    training_state().note_reduction()
+    if not grad:
+        training_state().evaluations.note_reduction(sites.here(), math.inf)
     return map_leaves(lambda value: _gather_one(value, lockstep, grad, pad), values, is_column)
 
 
 def _gather_one(value: Any, lockstep: Lockstep | None, grad: bool, pad: float | None) -> Any:
     has_rows = is_column(value)
     if isinstance(value, Tensor) and grad and torch.is_grad_enabled():
-        value = value if value.ndim else value[None]
         if lockstep is None:
-            return value
+            return value if value.ndim else value[None]
         if (joined := _gather_with_gradient(value, has_rows, lockstep, pad or 0)) is not None:
             return joined
-    hint = _hint(shares_of(value))
+    hint = _hint(value)
     if isinstance(value, Tensor):
-        device, value = value.device, plain(value).detach()
+        device, value = value.device, value.detach()
         value = value if value.ndim else value[None]
         # The copy is needed because a view would be sent with all of its storage.
         mine = value.to("cpu", copy=True) if lockstep else value
@@ -66,7 +63,7 @@ def _gather_one(value: Any, lockstep: Lockstep | None, grad: bool, pad: float | 
     if not isinstance(mine, (list, tuple)):
         parts = padding.to_one_shape(parts, pad)
     lengths = [len(part) for part in parts]
-    pieces = [parts[rank][rows] for rank, rows in _in_order(lengths, hints[0] if has_rows else None)]
+    pieces = [parts[rank][rows] for rank, rows in _in_order(lengths, hints if has_rows else None)]
     if isinstance(value, Tensor):
         return torch.cat(pieces).to(device)
     if isinstance(mine, (list, tuple)):
@@ -78,72 +75,66 @@ def _gather_one(value: Any, lockstep: Lockstep | None, grad: bool, pad: float | 
 
 def _gather_with_gradient(value: Tensor, has_rows: bool, lockstep: Lockstep, pad: float) -> Tensor | None:
     """Each rank puts its rows in their places among zeros, and these are added. It is None if no rank has a graph."""
-    batches = training_state().batches
-    shares = (
-        Tracer(batches).marks_below(value.grad_fn) if value.grad_fn and batches.marked else shares_of(value)
-    )
-    shapes, needs, hints = zip(
-        *lockstep.exchange((value.shape, value.requires_grad, _hint(shares))), strict=True
-    )
+    hint, value = _hint(value), value if value.ndim else value[None]
+    shapes, needs, hints = zip(*lockstep.exchange((value.shape, value.requires_grad, hint)), strict=True)
     if not any(needs):
         return None
     shape = padding.common_row_shape(shapes)
-    mine = padding.padded(plain(value), shape, pad)
+    mine = padding.padded(value, shape, pad)
     pieces = [mine[:0]]  # a rank with no rows must still reach its graph
-    for rank, rows in _in_order([each[0] for each in shapes], hints[0] if has_rows else None):
+    for rank, rows in _in_order([each[0] for each in shapes], hints if has_rows else None):
         pieces.append(mine[rows] if rank == lockstep.rank else mine.new_zeros(rows.stop - rows.start, *shape))
     return sum_with_gradient(torch.cat(pieces))
 
 
-def _hint(shares: Iterable[Share]) -> _Hint:
-    return [(share.pass_name, share.number) for share in shares]
+def _hint(value: Any) -> _Hint:
+    kind = tags.kind_of(value) if isinstance(value, Tensor) else None
+    shares = kind.shares if isinstance(kind, (Rows, Meant)) and not getattr(kind, "is_assumed", False) else ()
+    return [share.cut for share in sorted(shares, key=lambda share: share.born) if not share.is_own]
 
 
-def _in_order(lengths: list[int], hint: _Hint | None) -> Iterator[tuple[int, slice]]:
-    """The pieces of the result, each as a rank and some of its rows. Without a hint they are no rows of samples."""
+def _in_order(lengths: list[int], hints: Sequence[_Hint] | None) -> Iterator[tuple[int, slice]]:
+    """The pieces of the result, each as a rank and some of its rows. Without hints they are no rows of samples."""
     size = len(lengths)
-    batches = None if hint is None else _matching_batches(lengths, hint)
-    if batches is None:
+    if (
+        hints
+        and len(hints[0]) == 1
+        and all(hint == hints[0] for hint in hints)
+        and not _is_whole_pass(lengths)
+    ):
+        # However many rows each sample has, those of one batch are in the order of the ranks.
+        yield from ((rank, slice(0, length)) for rank, length in enumerate(lengths[: hints[0][0].total]))
+        return
+    cuts = None if hints is None else _matching_batches(lengths, hints[0])
+    if cuts is None:
         yield from ((rank, slice(0, length)) for rank, length in enumerate(lengths))
         return
     offsets = [0] * size
-    for total, has_stand_ins in batches:
-        for rank, count in enumerate(_counts(total, size)):
+    for cut in cuts:
+        for rank, (count, delivered) in enumerate(zip(cut.counts(size), cut.delivered(size), strict=True)):
             yield rank, slice(offsets[rank], offsets[rank] + count)
-            offsets[rank] += max(count, has_stand_ins)
+            offsets[rank] += delivered
 
 
-def _counts(total: int, size: int) -> list[int]:
-    return [stop - start for start, stop in (bounds(total, rank, size) for rank in range(size))]
+def _is_whole_pass(lengths: list[int]) -> bool:
+    """A kind names only the last of the batches that have been trained on."""
+    return any(one.count > 1 and one.rows_by_rank == lengths for one in training_state().batches.passes[-1:])
 
 
-def _batches_of(one: Pass) -> _Batches:
-    return [(total, number not in one.left_out) for number, total in enumerate(one.totals)]
-
-
-def _matching_batches(lengths: list[int], hint: _Hint) -> _Batches | None:
+def _matching_batches(lengths: list[int], hint: _Hint) -> Sequence[Cut] | None:
     """Find the batches that would have given the ranks these numbers of rows."""
     size, passes = len(lengths), training_state().batches.passes
-
-    def fits(batches: _Batches) -> bool:
-        kinds = Counter(batches).items()
-        rows = [
-            sum(max(_counts(total, size)[rank], least) * n for (total, least), n in kinds)
-            for rank in range(size)
-        ]
-        return rows == lengths
-
-    named = {name for name, _ in hint}
-    newest_first = passes[::-1]
-    for one in sorted(newest_first, key=lambda one: one.name not in named):
-        whole = _batches_of(one)
-        hinted = [whole[n] for name, n in sorted(hint) if name == one.name and n < len(whole)]
-        if batches := next(filter(fits, (hinted, whole[-1:], whole)), None):
-            if one.finished and one.name not in named:
-                _check_for_doubt([total for total, _ in batches], [o for o in passes if o is not one], fits)
+    if hint and [sum(rows) for rows in zip(*(cut.delivered(size) for cut in hint), strict=True)] == lengths:
+        return hint
+    for one in reversed(passes):
+        is_last = one.cuts[-1].delivered(size) == lengths
+        if is_last or (one.rows_by_rank == lengths and one.count == len(one.cuts)):
+            cuts = [one.cuts[-1]] if is_last else list(one.cuts)
+            if one.finished:
+                _check_for_doubt(cuts, [other for other in passes if other is not one], lengths)
             one.spent |= one is passes[-1]
-            return batches
-    if passes and passes[-1].totals[-1] < size and not passes[-1].left_out:
+            return cuts
+    if passes and passes[-1].cuts[-1].total < size and passes[-1].cuts[-1].has_copies:
         raise GpupinError(
             f"gather() got {lengths} rows from the ranks, which match neither the last batch nor the whole pass",
             ["the last batch had fewer samples than there are ranks, so some of those rows are stand-ins"],
@@ -152,13 +143,14 @@ def _matching_batches(lengths: list[int], hint: _Hint) -> _Batches | None:
     return None
 
 
-def _check_for_doubt(totals: list[int], others: list[Pass], fits: Callable[[_Batches], bool]) -> None:
+def _check_for_doubt(cuts: list[Cut], others: list[Pass], lengths: list[int]) -> None:
     """The rows fit a finished pass, but carry no mark of it. Object if they fit an earlier pass too."""
+    samples = sum(cut.total for cut in cuts)
     for other in others:
-        if other.finished and not other.spent and other.totals != totals and fits(_batches_of(other)):
+        if other.finished and not other.spent and other.rows_by_rank == lengths and list(other.cuts) != cuts:
             cure = "gather each loader's rows right after its loop, before the next loader starts"
-            if sum(other.totals) != sum(totals):
-                sizes = f"{sum(other.totals)} samples, or {sum(totals)}"
+            if other.samples != samples:
+                sizes = f"{other.samples} samples, or {samples}"
                 raise GpupinError(f"gather() cannot tell which pass these rows are from: {sizes}", (), [cure])
             # Only the order is in doubt, and two passes over the same data are common.
             warn_once(

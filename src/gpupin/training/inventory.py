@@ -38,7 +38,8 @@ class Inventory:
         self.new: list[Tensor] = []  # the parameters that still need rank 0's values
         self.layout = 0  # a checksum of the shapes and types, to compare with other ranks
         self.edition = 0  # it grows whenever `parameters` changes
-        self._frozen: list[Tensor] = []
+        self.frozen: list[Tensor] = []
+        self._seen_buffers: list[Tensor] = []
         self._signature: list[Any] | None = None  # the id, shape and type of each parameter
         self._roots: list[int] = []  # the models' numbers
         self._modules: list[weakref.ref[nn.Module]] = []
@@ -69,7 +70,7 @@ class Inventory:
             self.owners += [number] * (len(trainable) - len(self.owners))
         if not set(self._roots) <= set(roots):
             self._remember_dropped({*trainable, *map(id, frozen)})
-        self._roots, self._frozen, self.buffers = roots, frozen, list(buffers.values())
+        self._roots, self.frozen, self.buffers = roots, frozen, list(buffers.values())
         self.dense_buffers = [buffer for buffer in self.buffers if buffer.layout == torch.strided]
         signature = [(key, parameter.shape, parameter.dtype) for key, parameter in trainable.items()]
         if afresh or signature != self._signature:
@@ -94,13 +95,18 @@ class Inventory:
             and torch_compat.member_ids(modules) == self._members
             # A list of the new forms would be long enough to start Python's garbage collector at each step.
             and all(map(eq, map(_FORM, self.parameters), self._forms))
-            and not any(map(_TRAINED, self._frozen))
+            and not any(map(_TRAINED, self.frozen))
             and self._buffer_addresses() == self._addresses
         )
 
     def _buffer_addresses(self) -> list[int]:
         """A buffer that gets another type or shape gets other memory too, and its address is the quickest to read."""
         return list(map(Tensor.data_ptr, self.dense_buffers))
+
+    def replaced_buffers(self) -> list[Tensor]:
+        """All buffers if any has been replaced or has moved since the last call, and else none."""
+        seen, self._seen_buffers = self._seen_buffers, self.dense_buffers
+        return [] if seen is self.dense_buffers else self.buffers
 
     def note_aligned(self, tensors: Sequence[Tensor]) -> None:
         """These now have rank 0's values."""
@@ -133,7 +139,7 @@ class Inventory:
     def _comparable(self) -> list[Tensor]:
         new = set(map(id, self.new))
         trained = [p for p in self.parameters if id(p) not in new and not p.is_meta]
-        return trained + [p for p in self._frozen if id(p) in self._aligned and comparing.has_plain_values(p)]
+        return trained + [p for p in self.frozen if id(p) in self._aligned and comparing.has_plain_values(p)]
 
     def _remember_dropped(self, kept: set[int]) -> None:
         gone = [parameter for parameter in self._comparable() if id(parameter) not in kept]

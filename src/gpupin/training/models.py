@@ -28,3 +28,6 @@ class Models:
 
     def modules(self) -> Iterator[nn.Module]:
         return chain.from_iterable(model.modules() for model in self.all())
+
+    def buffer_ids(self) -> set[int]:
+        return {id(buffer) for model in self.all() for buffer in model.buffers()}

@@ -1,9 +1,10 @@
 """`gpupin.backward`: the same gradient in smaller pieces, when memory runs out."""
 
 import gc
-import math
+import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,16 +13,21 @@ from torch import Tensor, nn
 from gpupin.boot import torch_compat
 from gpupin.boot.callsite import raising_line
 from gpupin.errors import GpupinError
+from gpupin.runtime.lockstep import SyncPoint
 from gpupin.runtime.nested import leaves
 from gpupin.text import say
-from gpupin.training import engine, rows
+from gpupin.training import batch_norm, engine, pieces, rows, sample_dims, stand_ins
 from gpupin.training.advice import warn_once
-from gpupin.training.batch_tensor import plain
+from gpupin.training.batch_shares import Cut, Share
 from gpupin.training.graph import nodes_below, roots
-from gpupin.training.measuring import scalings
+from gpupin.training.loss import entering, following, functions, modules, sizes
+from gpupin.training.loss.numbers import Meanings
+from gpupin.training.loss.step import step
 from gpupin.training.state import training_state
-from gpupin.training.terms import Kind, Loss
 from gpupin.units import format_size
+
+# cuBLAS and cuDNN have their own words. If no workspace of cuDNN's fits, torch finds no engine for a convolution.
+_OUT_OF_MEMORY = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "unable to find an engine")
 
 
 class NoRoomError(GpupinError, torch.cuda.OutOfMemoryError):
@@ -31,24 +37,23 @@ class NoRoomError(GpupinError, torch.cuda.OutOfMemoryError):
 def backward(loss_fn: Callable[..., Tensor], *batch: Any, scaler: Any = None) -> Tensor:
     """`loss_fn(*batch).backward()`, in pieces if the whole does not fit. Returns the loss, detached.
 
-    The loss must be a mean over samples. Whatever in `batch` has as many rows as its first tensor is split, and the
-    rest is passed whole. With `scaler`, a GradScaler, the gradient is scaled and the returned loss is not.
+    Whatever in `batch` has as many rows as its first tensor is split, and the rest is passed whole. With `scaler`, a
+    GradScaler, the gradient is scaled and the returned loss is not.
     """
     engine.intercept_backward()
-    total = rows.count_rows(batch) or 1
+    total, team = rows.count_rows(batch) or 1, engine.team()
     key = getattr(getattr(loss_fn, "func", loss_fn), "__code__", type(loss_fn))
     fitted = training_state().piece_sizes
-    piece = min(fitted.get(key, total), total)
-    team = engine.team()
-    accumulations = team.accumulations if team else 0
     while True:
-        trial = _Try()
+        piece, trial = min(fitted.get(key, total), total), _Try(loss_fn, batch, scaler)
+        # Once one rank splits its batches, all weight theirs as pieces.
+        is_whole = key not in fitted if team else piece == total
         try:
-            # The ranks compare their losses once, even if this one never gets to a backward of its whole batch.
-            if team and piece < total and team.accumulations == accumulations:
-                team.leave_weights_to_rows()
-            loss = trial.run(loss_fn, batch, total, piece, scaler)
+            loss = trial.whole() if is_whole else trial.in_pieces(total, piece)
             break
+        except _OthersSplitError:
+            fitted[key] = sys.maxsize
+            continue
         except RuntimeError as error:
             if not _is_out_of_memory(error):
                 raise
@@ -61,33 +66,73 @@ def backward(loss_fn: Callable[..., Tensor], *batch: Any, scaler: Any = None) ->
         if piece == 1:
             raise _no_room(said, line, trial.earlier, batch)
         _check_layers()
-        piece = fitted[key] = (piece + 1) // 2
-        say(f"out of memory; splitting the {total} samples into pieces of {piece}")
+        if team and is_whole:
+            team.lockstep.sync(SyncPoint.SPLIT, True)
+        fitted[key] = (piece + 1) // 2
+        say(f"out of memory; splitting the {total} samples into pieces of {fitted[key]}")
     engine.flush()
     return loss
+
+
+class _OthersSplitError(Exception):
+    pass
 
 
 class _Try:
     """One try at the whole batch, which leaves gradients and running statistics as they were if it fails."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss_fn: Callable[..., Tensor], batch: Any, scaler: Any) -> None:
+        self._loss_fn, self._batch, self._scaler = loss_fn, batch, scaler
         self.earlier: dict[Tensor, Tensor | None] = {}  # the gradient that each leaf had before this try
-        self._densities: set[tuple[float, ...]] = set()  # each piece's counts for one row
         norms = filter(torch_compat.has_running_statistics, _training_modules())
         self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
 
-    def run(self, loss_fn: Callable[..., Tensor], batch: Any, total: int, piece: int, scaler: Any) -> Tensor:
-        state, team = training_state(), engine.team()
+    def whole(self) -> Tensor:
+        with self._undone_on_failure():
+            loss = self._loss_of(self._batch)
+            _go_on_if_all_can()
+            self._backward(loss)
+            _go_on_if_all_can()
+        return loss.detach()
+
+    def in_pieces(self, total: int, piece: int) -> Tensor:
+        """Nothing is sent meanwhile, so ranks may split differently and fail at different points."""
+        team = engine.team()
+        meanings = team.meanings if team else Meanings()
+        done, losses, unit = [], [], 0.0
+        with self._undone_on_failure(), _following_pieces():
+            for start in range(0, total, piece):
+                count = min(piece, total - start)
+                with following.switched(False):
+                    data = rows.cut(self._batch, total, start, start + count)
+                    entering.begin_step()
+                    share = Share(Cut(count), 0, 1, "pieces", (total,))
+                    entering.label_batch(data, share, sample_dims.by_length(self._batch, total))
+                loss = self._loss_of(data)
+                with following.switched(False):
+                    done.append(pieces.read_piece(loss, meanings))
+                    weight = done[-1].own_weight(done[-1].terms[0])
+                    unit = unit or weight * total / count  # so that the gradients keep their usual size
+                    self._backward(loss * (weight / (unit or 1)))
+                    losses.append(loss.detach() * weight)
+                del loss
+            with following.switched(False):
+                is_stand_in = any(map(stand_ins.is_of_stand_in, leaves(self._batch)))
+                mine = [] if is_stand_in else done
+                by_rank = _exchange(mine) if team else [mine]
+                factor = pieces.final_factor([each for theirs in by_rank for each in theirs], meanings)
+                for leaf in self.earlier:
+                    if leaf.grad is not None:
+                        leaf.grad *= factor * unit * len(by_rank) * (not is_stand_in)
+                return sum(losses[1:], losses[0]) * pieces.final_factor(done, Meanings())
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        state = training_state()
         outer, state.backward_observer = state.backward_observer, self._set_gradients_aside
-        if team:
-            team.in_pieces = piece < total
         try:
-            # Nothing is sent meanwhile, so ranks may split differently and fail at different points.
             with engine.no_sync():
-                losses = [
-                    self._one_piece(loss_fn, batch, total, start, min(start + piece, total), scaler)
-                    for start in range(0, total, piece)
-                ]
+                yield
         except BaseException:
             for leaf, gradient in self.earlier.items():
                 leaf.grad = gradient
@@ -96,12 +141,9 @@ class _Try:
             raise
         finally:
             state.backward_observer = outer
-            if team:
-                team.in_pieces = False
         for leaf, gradient in self.earlier.items():
             if gradient is not None:
                 leaf.grad = gradient if leaf.grad is None else gradient.add_(leaf.grad)
-        return sum(losses[1:], losses[0])
 
     def _set_gradients_aside(self, outputs: Any) -> None:
         for node in nodes_below(roots(outputs)):
@@ -111,46 +153,54 @@ class _Try:
             if leaf is not None and wanted and leaf not in self.earlier:
                 self.earlier[leaf], leaf.grad = leaf.grad, None
 
-    def _one_piece(
-        self, loss_fn: Callable[..., Tensor], batch: Any, total: int, start: int, stop: int, scaler: Any
-    ) -> Tensor:
-        whole = stop - start == total
-        loss = loss_fn(*(batch if whole else rows.cut(batch, total, start, stop)))
+    def _loss_of(self, batch: Any) -> Tensor:
+        loss = self._loss_fn(*batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise GpupinError(
-                "the loss function must return a tensor with one value, a mean over the samples"
-            )
-        if not whole:
-            self._check_is_a_mean(loss, stop - start)
-            loss = loss * ((stop - start) / total)
-        (loss if scaler is None else scaler.scale(loss)).backward()
-        return plain(loss.detach())
+            raise GpupinError("the loss function must return a tensor with one value")
+        return loss
 
-    def _check_is_a_mean(self, loss: Tensor, length: int) -> None:
-        """Pieces are weighted by their rows, which is right only if each term's count goes with the rows."""
-        densities = []
-        for term in Loss([loss], [None], [length], {}).terms:
-            divisors = [float(scaling.value) for scaling in scalings(term) if scaling.divides]
-            if term.kind is Kind.SUM and not divisors:
-                warn_once(
-                    "the loss is a sum, so its pieces give a smaller gradient than the whole batch. Use a mean",
-                    on_any_rank=True,
-                )
-            elif term.kind is Kind.SUM or term.count_varies:
-                count = math.prod(divisors) * (float(term.count) if term.kind is Kind.MEAN else 1)
-                densities.append(float(f"{count / length:.4g}"))
-        self._densities.add(tuple(densities))
-        if len(self._densities) > 1:
-            warn_once(
-                "the pieces of a split batch are weighted by their rows, but the loss divides by another count, such "
-                "as that of the tokens. So the gradient differs from the whole batch's. Use a smaller batch",
-                on_any_rank=True,
-            )
+    def _backward(self, loss: Tensor) -> None:
+        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+
+
+def _go_on_if_all_can() -> None:
+    """A rank that has run out of memory comes to this point too, from `backward`."""
+    if (team := engine.team()) and any(team.lockstep.sync(SyncPoint.SPLIT, False)):
+        raise _OthersSplitError
+
+
+def _exchange(mine: list[pieces.Piece]) -> list[list[pieces.Piece]]:
+    team = engine.team()
+    assert team is not None
+    team.lockstep.sync(SyncPoint.SPLIT)
+    return team.joining.ranks().exchange(mine)
+
+
+@contextmanager
+def _following_pieces() -> Iterator[None]:
+    """Even a process that works alone must know its loss to split it."""
+    team, before = engine.team(), (step.is_careful, step.allows_own_statistics, sizes.watch(True))
+    modules.intercept()
+    functions.intercept()
+    step.is_careful = step.allows_own_statistics = True
+    if team:
+        team.in_pieces = True
+    try:
+        with following.switched(True):
+            yield
+    finally:
+        step.is_careful, step.allows_own_statistics, was_watched = before
+        sizes.watch(was_watched)
+        if team:
+            team.in_pieces = False
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
-    words = ("out of memory", "_ALLOC_FAILED")  # cuBLAS and cuDNN have their own
-    return isinstance(error, torch.cuda.OutOfMemoryError) or any(word in str(error) for word in words)
+    if isinstance(error, GpupinError):
+        return False
+    return isinstance(error, torch.cuda.OutOfMemoryError) or any(
+        word in str(error) for word in _OUT_OF_MEMORY
+    )
 
 
 def _training_modules() -> list[nn.Module]:
@@ -159,10 +209,14 @@ def _training_modules() -> list[nn.Module]:
 
 def _check_layers() -> None:
     training = _training_modules()
-    if engine.team() and any(isinstance(module, nn.SyncBatchNorm) for module in training):
+    if batch_norm.are_statistics_shared():
         raise NoRoomError(
-            "out of memory, and the batch cannot be split, because SyncBatchNorm needs all ranks in step",
-            fixes=["a smaller batch_size", "activation checkpointing"],
+            "out of memory, and the batch cannot be split, because BatchNorm needs all its samples at once",
+            fixes=[
+                "a smaller batch_size",
+                "activation checkpointing",
+                "parallel(model, sync_batch_norm=False)",
+            ],
         )
     if any(map(torch_compat.is_batch_norm, training)):
         warn_once(

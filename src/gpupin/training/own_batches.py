@@ -2,38 +2,51 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpupin.errors import GpupinError, bad_usage
 from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep, digest
 from gpupin.runtime.nested import leaves, map_leaves
 from gpupin.runtime.transfer import to_device
-from gpupin.training import datasets, engine, rows
+from gpupin.training import datasets, engine, handing_out, rows, sample_dims
 from gpupin.training.advice import warn_once
-from gpupin.training.batch_shares import Share, delivered_rows
+from gpupin.training.batch_shares import Cut, Share, cut_of
+from gpupin.training.loss import following
 from gpupin.training.state import training_state
-from gpupin.training.weighting import CHECK_EVERY
+from gpupin.training.teamwork import CHECK_EVERY
 
 
-def shard_batch(batch: Any, dim: int) -> Any:
+def shard_batch(batch: Any, dim: int, *, equal_shares: bool) -> Any:
     total = _count_samples(batch, dim)
     lockstep = None if engine.is_local() else current_lockstep()
     if lockstep is None:
         return to_device(batch)
     state = training_state()
     within = state.own_batches
-    if len(within.totals) < CHECK_EVERY or len(within.totals) % CHECK_EVERY == 0:
-        _compare(batch, total, lockstep)
-    start, stop = delivered_rows(total, lockstep.rank, lockstep.size)
-    data = to_device(map_leaves(lambda leaf: _cut(leaf, dim, total, start, stop), batch, rows.is_column))
-    tensors = [leaf for leaf in leaves(data) if isinstance(leaf, Tensor)]
-    # Whatever was not cut is the script's own tensor, which must not be marked.
-    given = set(map(id, leaves(batch)))
-    own = [tensor for tensor in tensors if id(tensor) not in given]
-    state.batches.hand_out(Share(total, lockstep.rank, lockstep.size), own, within, near_stand_ins=False)
-    if state.is_evaluating():
-        state.watch_evaluations(lockstep).note_batch()
+    with following.switched(False):
+        if within.count < CHECK_EVERY or within.count % CHECK_EVERY == 0:
+            _compare(batch, total, lockstep)
+        cut = _cut_for(total, lockstep.size, may_tilt=dim == 0 and not equal_shares)
+        mine = cut.rows(lockstep.rank, lockstep.size)
+        data = to_device(map_leaves(lambda leaf: _cut(leaf, dim, total, mine), batch, rows.is_column))
+        state.watch_evaluations(lockstep).note_own_batch(within, is_evaluation=state.is_evaluating())
+        share = Share(cut, lockstep.rank, lockstep.size, within.name)
+        handing_out.hand_out(data, share, sample_dims.by_length(batch, total, dim), within)
+    handing_out.resume_following(has_stand_ins=total < lockstep.size)
     return data
+
+
+def _cut_for(total: int, size: int, *, may_tilt: bool) -> Cut:
+    """Time-major data is not tilted: its scripts size the state that they carry from the batch size."""
+    state = training_state()
+    history = state.batches
+    waiting = [share for share in state.own_batches.recent if not share.is_trained]
+    if not torch.is_grad_enabled():
+        return Cut(total)
+    if waiting and waiting[-1].cut.total == total and history.is_of_this_step(waiting[-1]):
+        return waiting[-1].cut  # as when inputs and targets are sharded by two calls
+    return cut_of(total, size, tilt=may_tilt and history.should_tilt(0))
 
 
 def _count_samples(batch: Any, dim: int) -> int:
@@ -50,14 +63,14 @@ def _count_samples(batch: Any, dim: int) -> int:
     return total
 
 
-def _cut(leaf: Any, dim: int, total: int, start: int, stop: int) -> Any:
+def _cut(leaf: Any, dim: int, total: int, mine: range) -> Any:
     """What has no such dimension, as the lengths beside time-major data, is cut along its first."""
     if not rows.is_array(leaf):
-        return leaf[start:stop] if rows.is_column(leaf) and len(leaf) == total else leaf
+        return leaf[mine.start : mine.stop] if rows.is_column(leaf) and len(leaf) == total else leaf
     axis = dim % leaf.ndim if -leaf.ndim <= dim < leaf.ndim else 0
     if leaf.shape[axis] != total:
         return leaf
-    part = leaf[(slice(None),) * axis + (slice(start, stop),)]
+    part = leaf[(slice(None),) * axis + (slice(mine.start, mine.stop),)]
     if axis == 0:
         return part
     return part.contiguous() if isinstance(part, Tensor) else part.copy()  # scripts call view() on it

@@ -11,20 +11,20 @@ from gpupin.errors import bad_usage
 from gpupin.runtime.job import current_job
 from gpupin.runtime.lockstep import SyncPoint, current_lockstep, digest
 from gpupin.training import batch_norm, comparing, engine, steps
-from gpupin.training.advice import warn_once
 from gpupin.training.broadcasting import broadcast
 from gpupin.training.bucket import BUCKET_BYTES
+from gpupin.training.loss import compiled, following, functions, modules, tags
 from gpupin.training.state import training_state
 from gpupin.training.teamwork import Team
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def parallel(model: _Model, *, sync_batch_norm: bool = False) -> _Model:
+def parallel(model: _Model, *, sync_batch_norm: bool = True) -> _Model:
     """Return the same model, on this rank's device with rank 0's weights. Each backward now averages its gradients.
 
     From here on every outermost backward is collective, unless it is inside `gpupin.local()`.
-    `sync_batch_norm` turns BatchNorm layers into SyncBatchNorm, which needs GPUs.
+    Without `sync_batch_norm`, BatchNorm normalises by each rank's own samples.
     """
     _check(model)
     job = current_job()
@@ -33,13 +33,10 @@ def parallel(model: _Model, *, sync_batch_norm: bool = False) -> _Model:
     training_state().models.add(model)
     if team is None:
         return model
-    if sync_batch_norm:
-        batch_norm.share_statistics(model, job.device)
-    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-        batch_norm.watch_forwards()
-    _warn(model)
-    team.weigher.forget()
+    batch_norm.note_layers(model, shared=sync_batch_norm)
     _align(model, team, SyncPoint.PARALLEL)
+    team.measure_anew()
+    following.switch(True)
     return model
 
 
@@ -58,8 +55,10 @@ def _join_team(device: torch.device) -> Team | None:
         engine.intercept_backward()
         steps.watch_optimizers()
         _overlap_compiled_backward()
+        for part in (modules, functions, compiled):
+            part.intercept()
         state.team = Team(lockstep, device, state.models, state.batches)
-        lockstep.exit_checks += [state.team.check_at_exit, steps.check_at_exit]
+        lockstep.exit_checks += [state.team.inventory.check_at_exit, steps.check_at_exit]
     return engine.team()
 
 
@@ -68,11 +67,14 @@ def _overlap_compiled_backward() -> None:
     torch_compat.split_compiled_graphs(lambda: torch.is_grad_enabled() and bool(engine.team()), BUCKET_BYTES)
 
 
+@following.unfollowed
 def _align(model: nn.Module, team: Team, point: SyncPoint) -> None:
     tensors = [*model.parameters(), *model.buffers()]
     if len(set(team.lockstep.sync(point, digest([(t.shape, t.dtype) for t in tensors])))) > 1:
         raise comparing.difference(team.lockstep, tensors, [model])
     broadcast(tensors, team.group, team.device)
+    for tensor in tensors:
+        tags.forget(tensor)
     team.averager.refresh()
     team.inventory.note_aligned(tensors)
 
@@ -89,15 +91,3 @@ def _check(model: Any) -> None:
             raise bad_usage(f"{name} has no values yet", "run a lazy model once, or load the weights, first")
         if hasattr(parameter, "device_mesh"):
             raise bad_usage(f"{name} is sharded already, as by FSDP, which averages its own gradients")
-
-
-def _warn(model: nn.Module) -> None:
-    modules: list[Any] = list(model.modules())
-    norms = filter(torch_compat.is_batch_norm, modules)
-    if any(norm.training and not isinstance(norm, nn.SyncBatchNorm) for norm in norms):
-        warn_once(
-            "BatchNorm sees only this rank's part of each batch, so results will differ from one process's. "
-            "parallel(model, sync_batch_norm=True) shares its statistics"
-        )
-    if any(torch_compat.is_dropout(module) and module.p > 0 for module in modules):
-        warn_once("dropout draws other masks than one process would, so results differ as with another seed")

@@ -3,24 +3,22 @@
 import copy
 import itertools
 import threading
-from collections import deque
 from collections.abc import Iterator, Sized
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError, bad_usage
-from gpupin.runtime.job import current_job, seed_everything, seed_for_rank
+from gpupin.runtime.job import current_job
 from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep, digest
-from gpupin.runtime.nested import leaves
 from gpupin.runtime.transfer import to_device
-from gpupin.training import datasets, engine, rng, rows, stand_ins, steps
+from gpupin.training import datasets, engine, handing_out, loading, rng, sample_dims, steps
 from gpupin.training.advice import warn_once
-from gpupin.training.batch_shares import Pass, Share, delivered_rows
+from gpupin.training.batch_shares import TILTED_STEPS, Pass, Share
+from gpupin.training.loss import following
 from gpupin.training.order import agreed_order
 from gpupin.training.own_batches import shard_batch
 from gpupin.training.state import training_state
@@ -29,20 +27,23 @@ _Sample = TypeVar("_Sample")
 
 
 @overload
-def shard(loader: "DataLoader[_Sample]") -> "DataLoader[_Sample]": ...
+def shard(loader: "DataLoader[_Sample]", *, equal_shares: bool = False) -> "DataLoader[_Sample]": ...
 @overload
-def shard(loader: _Sample, *, dim: int = 0) -> _Sample: ...
+def shard(loader: _Sample, *, dim: int = 0, equal_shares: bool = False) -> _Sample: ...
 @torch_compat.uncompiled
-def shard(loader: Any, *, dim: int = 0) -> Any:
+def shard(loader: Any, *, dim: int = 0, equal_shares: bool = False) -> Any:
     """Divide each batch among the ranks, and deliver this rank's share on its device.
 
     A loader's `batch_size` is the total over all ranks, so its length and order are those of one process. In its
     place this takes one batch that all ranks have made alike, whose samples lie along `dim`.
+
+    In the first two steps the shares differ by a row, which shows whether a number in the loss is `len(x)`.
+    `equal_shares` is for a script that cannot take that.
     """
     if not isinstance(loader, DataLoader):
         if current_job().world_size > 1:
             steps.watch_optimizers()
-        return shard_batch(loader, dim)
+        return shard_batch(loader, dim, equal_shares=equal_shares)
     if dim != 0:
         raise bad_usage("dim= is for a batch. A loader's samples are divided before they are collated")
     if isinstance(loader, ShardedLoader):
@@ -68,14 +69,15 @@ def shard(loader: Any, *, dim: int = 0) -> Any:
     if size > 1:
         steps.watch_optimizers()
         engine.intercept_backward()
-    return ShardedLoader(loader)
+    return ShardedLoader(loader, equal_shares=equal_shares)
 
 
 class ShardedLoader(DataLoader[Any]):
     """It iterates over this rank's shares. All other attributes are those of the loader that it was made from."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        self._loader = loader
+    def __init__(self, loader: "DataLoader[Any]", *, equal_shares: bool) -> None:
+        self._loader, self._equal_shares = loader, equal_shares
+        self._collate = sample_dims.Collate(loader.collate_fn)
         self._number = next(training_state().loader_numbers)
         self._passes = itertools.count()
         self._persistent: DataLoader[Any] | None = None
@@ -101,10 +103,17 @@ class ShardedLoader(DataLoader[Any]):
             vars(self)[name] = value
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if not training_state().team and threading.current_thread() is threading.main_thread():
+            following.switch(False)  # it may have been on for the stand-ins of the last pass
+        with following.switched(False):
+            return self._begin_pass()
+
+    def _begin_pass(self) -> Iterator[Any]:
         lockstep = current_lockstep()
         if lockstep is None:
             return map(to_device, self._loader)
-        name = f"loader/{self._number}/{next(self._passes)}"
+        number = next(self._passes)
+        name = f"loader/{self._number}/{number}"
         whole = isinstance(self._loader.dataset, IterableDataset) or self._loader.batch_sampler is None
         if not whole:
             lockstep.mailbox.begin_series(name)
@@ -114,8 +123,34 @@ class ShardedLoader(DataLoader[Any]):
             if not whole:
                 _compare_contents(self._loader.dataset, lockstep)
         training_state().seeds.separate(lockstep, name)
-        batches = self._read_whole(lockstep, name, may_sync) if whole else self._read_shares(lockstep, name)
-        return self._deliver(batches, lockstep, Pass(name), may_sync)
+        if self._collate.collate is not self._loader.collate_fn:
+            self._collate = sample_dims.Collate(self._loader.collate_fn)
+        within = Pass(name)
+        tilt = self._tilt(within, is_first_pass=number == 0)
+        batches = (
+            self._read_whole(lockstep, name, may_sync, tilt)
+            if whole
+            else self._read_shares(lockstep, name, tilt)
+        )
+        return self._deliver(batches, lockstep, within, may_sync)
+
+    def _tilt(self, within: Pass, *, is_first_pass: bool) -> loading.Tilt:
+        state = training_state()
+
+        def tilt(number: int, ahead: int) -> bool | None:
+            if self._equal_shares or not state.team:
+                return False
+            if threading.current_thread() is not threading.main_thread():
+                # A prefetching thread's pace differs between ranks, so it cannot go by the steps that were taken.
+                return (
+                    (is_first_pass and number < TILTED_STEPS)
+                    if not self._loader.num_workers or ahead
+                    else None
+                )
+            waiting = sum(not share.is_trained for share in within.recent)
+            return torch.is_grad_enabled() and state.batches.should_tilt(waiting, ahead)
+
+        return tilt
 
     def _agree(self, lockstep: Lockstep, name: str) -> None:
         mine = f"{name} over {datasets.describe(self._loader)}"
@@ -144,63 +179,76 @@ class ShardedLoader(DataLoader[Any]):
             self._persistent = inner
         return inner
 
-    def _read_shares(self, lockstep: Lockstep, name: str) -> Iterator["_Batch"]:
-        start = _StartWorker(self._loader.worker_init_fn, lockstep.rank)
-        inner = self._like_loader(batch_sampler=_OwnIndices(), worker_init_fn=start)
+    def _read_shares(self, lockstep: Lockstep, name: str, tilt: loading.Tilt) -> Iterator[loading.Batch]:
+        start = loading.StartWorker(self._loader.worker_init_fn, lockstep.rank)
+        inner = self._like_loader(
+            batch_sampler=loading.OwnIndices(), worker_init_fn=start, collate_fn=self._collate
+        )
         sampler: Any = inner.batch_sampler
-        sizes = sampler.follow(agreed_order(self._loader.batch_sampler, lockstep, name), lockstep)
-        return (_Batch(data, *sizes.popleft()) for data in inner)
+        sampler.follow(agreed_order(self._loader.batch_sampler, lockstep, name), lockstep, tilt)
+        return loading.read_shares(inner, iter(inner))
 
-    def _read_whole(self, lockstep: Lockstep, name: str, may_sync: bool) -> Iterator["_Batch"]:
+    def _read_whole(
+        self, lockstep: Lockstep, name: str, may_sync: bool, tilt: loading.Tilt
+    ) -> Iterator[loading.Batch]:
         if self._generators is None:
             if lockstep.rank == 0:
                 lockstep.mailbox.publish(f"{name}/generators", state := rng.get_state())
             else:
                 state = lockstep.mailbox.fetch(f"{name}/generators")
             self._generators = rng.SharedGenerators(state)
-        batched = self._loader.batch_sampler is not None
-        cut = _CutAndCollate(self._loader.collate_fn, batched, lockstep.rank, lockstep.size)
-        inner = self._like_loader(collate_fn=cut)
+        is_batched = self._loader.batch_sampler is not None
+        inner = self._like_loader(
+            collate_fn=loading.CutAndCollate(self._collate, lockstep, is_batched=is_batched)
+        )
         with self._generators.in_use():
             source = iter(inner)
-        return _checked(source, self._generators, lockstep if may_sync else None)
+        return loading.read_whole(inner, source, self._generators, lockstep if may_sync else None, tilt)
 
     def _deliver(
-        self, batches: Iterator["_Batch"], lockstep: Lockstep, within: Pass, may_sync: bool
+        self, batches: Iterator[loading.Batch], lockstep: Lockstep, within: Pass, may_sync: bool
     ) -> Iterator[Any]:
         state, loader = training_state(), self._loader
         length = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         sizes = tuple(filter(None, (loader.batch_size, length)))
-        state.watch_evaluations(lockstep).note_pass(self._number, is_evaluation=state.is_evaluating())
+        state.watch_evaluations(lockstep).note_pass(self._number, within, is_evaluation=state.is_evaluating())
         calls = lockstep.rounds, torch_compat.collectives_so_far()
+
+        @following.unfollowed
+        def next_share() -> tuple[Any, Share] | None:
+            if (batch := next(batches, None)) is None:
+                return None
+            cut = batch.cut
+            if (
+                cut.total < lockstep.size
+                and within.count
+                and may_sync
+                and not within.spent
+                and state.is_evaluating()
+            ):
+                # A stream's batches each take one round, to be compared.
+                works_alone = (calls[0] + batch.rounds, calls[1]) == (
+                    lockstep.rounds,
+                    torch_compat.collectives_so_far(),
+                )
+                cut = cut._replace(has_copies=not works_alone)
+            data, share = to_device(batch.data), Share(cut, lockstep.rank, lockstep.size, within.name, sizes)
+            handing_out.hand_out(data, share, batch.dims, within)
+            return data, share
+
         try:
-            for batch in batches:
-                share = Share(batch.total, lockstep.rank, lockstep.size, sizes)
-                if share.has_stand_ins and within.totals and may_sync and not within.spent:
-                    # A stream's batches each take one round, to be compared.
-                    rounds = calls[0] + batch.rounds
-                    works_alone = (rounds, calls[1]) == (lockstep.rounds, torch_compat.collectives_so_far())
-                    if works_alone and state.is_evaluating() and stand_ins.script_calls_total():
-                        within.left_out.add(len(within.totals))
-                is_left_out = share.is_stand_in and len(within.totals) in within.left_out
-                data = to_device(batch.data)
-                tensors = [leaf for leaf in leaves(data) if isinstance(leaf, Tensor)]
-                state.batches.hand_out(share, tensors, within, near_stand_ins=batch.near_stand_ins)
-                del batch, tensors, share
-                if not is_left_out:
+            for data, share in iter(next_share, None):
+                handing_out.resume_following(
+                    has_stand_ins=share.cut.total < lockstep.size and share.cut.has_copies
+                )
+                if share.cut.has_copies or not share.is_stand_in:
                     yield data
         finally:
             state.batches.finish(within)
         if may_sync and threading.current_thread() is threading.main_thread():
             loaders = [one for one in state.batches.passes if one is not state.own_batches]
-            state.seeds.rejoin(lockstep, last_pass=all(one.finished for one in loaders))
-
-
-class _Batch(NamedTuple):
-    data: Any
-    total: int
-    near_stand_ins: bool
-    rounds: int = 0  # of messages, that loading has taken so far in this pass
+            with following.switched(False):
+                state.seeds.rejoin(lockstep, last_pass=all(one.finished for one in loaders))
 
 
 def _compare_contents(dataset: Any, lockstep: Lockstep) -> None:
@@ -222,73 +270,3 @@ def _compare_contents(dataset: Any, lockstep: Lockstep) -> None:
                 "rank 0's. Give every split and shuffle a fixed seed, and sort lists of files"
             )
             return
-
-
-class _OwnIndices:
-    """The batch sampler of the inner loader. Persistent workers keep it, so each pass gives it a new order."""
-
-    def follow(self, order: Iterator[tuple[list[Any], bool]], lockstep: Lockstep) -> deque[tuple[int, bool]]:
-        """Use that order for the next pass. The returned queue gets each batch's size as the loader reaches it."""
-        sizes: deque[tuple[int, bool]] = deque()
-
-        def own() -> Iterator[list[Any]]:
-            for indices, near_stand_ins in order:
-                sizes.append((len(indices), near_stand_ins))
-                yield indices[slice(*delivered_rows(len(indices), lockstep.rank, lockstep.size))]
-
-        self._own = own()
-        return sizes
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self._own
-
-
-class _StartWorker(NamedTuple):
-    """A worker_init_fn that reseeds. The ranks' workers may start with equal seeds, but must augment differently."""
-
-    theirs: Any
-    rank: int
-
-    def __call__(self, worker: int) -> None:
-        if self.rank:
-            seed_everything(seed_for_rank(torch.initial_seed(), self.rank))
-        if self.theirs:
-            self.theirs(worker)
-
-
-class _CutAndCollate(NamedTuple):
-    """A collate_fn for data that every rank reads whole. It returns the share, and the batch's size and checksum."""
-
-    collate: Any
-    batched: bool
-    rank: int
-    size: int
-
-    def __call__(self, samples: Any) -> tuple[Any, int, int]:
-        total = len(samples) if self.batched else rows.count_rows(samples)
-        if not total:
-            raise GpupinError("with batch_size=None each item must be a batch, with an array that can be cut")
-        start, stop = delivered_rows(total, self.rank, self.size)
-        checksum = digest([datasets.fingerprint(leaf) for leaf in leaves(samples)])
-        share = samples[start:stop] if self.batched else rows.cut(samples, total, start, stop)
-        return self.collate(share), total, checksum
-
-
-def _checked(
-    source: Iterator[Any], shared: rng.SharedGenerators, lockstep: Lockstep | None
-) -> Iterator[_Batch]:
-    for number in itertools.count():
-        with shared.in_use():
-            data, total, checksum = next(source, (None, 0, -1))
-        if lockstep and len(set(checksums := lockstep.sync(SyncPoint.BATCH, checksum))) > 1:
-            odd = next(rank for rank, other in enumerate(checksums) if other != checksums[0])
-            raise GpupinError(
-                f"rank {odd} and rank 0 read different data for batch {number}, and each must read the whole stream",
-                fixes=[
-                    "a dataset that draws only from `random`, NumPy's or torch's global streams, or from a fixed seed",
-                    "no shard(), if the dataset divides itself among the ranks",
-                ],
-            )
-        if not total:
-            return
-        yield _Batch(data, total, near_stand_ins=True, rounds=number + 1)

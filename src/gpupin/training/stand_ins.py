@@ -1,7 +1,7 @@
 """Keep stand-in samples out of `gpupin.total`.
 
 A batch may have fewer samples than there are ranks. A rank with no share then gets a copy of the first sample, so that
-it takes the same steps as the others. A loss is traced to its batch, and gets weight 0 there. A number has no trace:
+it takes the same steps as the others. A tensor's kind says what that copy has added to it. A Python number has none:
 
 - A value of that batch alone is known by being equal to rank 0's, which has the same single sample. It is dropped.
 - A value that was added up over the pass cannot be corrected. So in an evaluation that needs no collective, such ranks
@@ -9,7 +9,6 @@ it takes the same steps as the others. A loss is traced to its batch, and gets w
 """
 
 import numbers
-import sys
 from typing import Any
 
 import torch
@@ -17,73 +16,68 @@ from torch import Tensor
 
 from gpupin.runtime.lockstep import Lockstep
 from gpupin.training.advice import warn_once
-from gpupin.training.batch_shares import BatchHistory, Pass, delivered_rows
-from gpupin.training.batch_tensor import plain, shares_of
-from gpupin.training.tracing import Tracer
+from gpupin.training.batch_shares import BatchHistory, Pass
+from gpupin.training.loss import tags, tail
+from gpupin.training.loss.kinds import Meant, Node, Number, Part, Rows, Same, below
 
 _COUNTED_TWICE = (
     "total() may count a sample twice. A batch had fewer samples than there are ranks, so some ranks got a copy. "
-    "Call total() on each batch's own value, inside the loop, or evaluate under no_grad() with no other collective"
+    "Add up tensors in place of .item() values, or call total() on each batch's own value, inside the loop"
 )
-
-
-def script_calls_total() -> bool:
-    """Only such a script has batches left out. Any other may rely on all ranks getting the same number of them."""
-    if "total" in vars(sys.modules["gpupin"]):  # public names are put there at their first use
-        return True
-    frame: Any = sys._getframe(1)
-    while frame and not {"gpupin", "total"} <= set(frame.f_code.co_names):
-        frame = frame.f_back
-    return frame is not None
 
 
 def without_stand_ins(parts: list[Any], lockstep: Lockstep, batches: BatchHistory) -> list[Any]:
     """This rank's parts, less what stand-ins have added. It is collective only right after a batch that has some."""
-    tracer = Tracer(batches)
     newest = batches.passes[-1] if batches.passes else Pass("")
-    delivered = [
-        n for n, total in enumerate(newest.totals) if total < lockstep.size and n not in newest.left_out
+    in_doubt = bool(newest.short_batches) and (newest.finished or newest.cuts[-1].total < lockstep.size)
+    known = [_by_its_kind(part) for part in parts]
+    mine = [
+        None if found is not None else _comparable(part) for part, found in zip(parts, known, strict=True)
     ]
-    is_current = bool(delivered) and delivered[-1] == len(newest.totals) - 1 and not newest.finished
-    in_doubt = is_current or (bool(delivered) and newest.finished)
-    values = lockstep.exchange([_comparable(part) for part in parts]) if in_doubt else []
+    values = lockstep.exchange(mine) if in_doubt else []
     result = []
-    for n, part in enumerate(parts):
-        if isinstance(part, Tensor) and part.grad_fn is not None:
-            origin = tracer.origin(part.grad_fn, ())
-            part = _zero(part) if origin.share and origin.is_stand_in else part
-        elif (
-            (shares := shares_of(part))
-            and len({share.total for share in shares}) == 1
-            and not newest.finished
-        ):
-            part = _zero(part) if next(iter(shares)).is_stand_in else part
-        elif in_doubt and values[0][n] is not None:
-            part = _by_its_value(part, [each[n] for each in values], newest, lockstep)
-        result.append(part)
+    for n, (part, found) in enumerate(zip(parts, known, strict=True)):
+        if found is None and in_doubt and values[-1][n] is not None:
+            found = _by_its_value(part, [each[n] for each in values], newest, lockstep)
+        result.append(part if found is None else found)
     return result
 
 
+def is_of_stand_in(value: Any) -> bool:
+    kind = tags.kind_of(value) if isinstance(value, Tensor) else None
+    return isinstance(kind, (Rows, Meant)) and all(share.is_stand_in for share in kind.shares)
+
+
+def _by_its_kind(value: Any) -> Tensor | None:
+    kind = tags.kind_of(value) if isinstance(value, Tensor) else None
+    if isinstance(kind, (Rows, Meant)) and len({share.is_stand_in for share in kind.shares}) == 1:
+        return _zero(value) if is_of_stand_in(value) else value  # type: ignore[no-any-return]
+    if not isinstance(kind, Node):
+        return None
+    nodes = below([kind])
+    copies = [node.is_stand_in for node in nodes if isinstance(node, Part)]
+    if not any(copies) or all(copies):
+        return _zero(value) if any(copies) else value  # type: ignore[no-any-return]
+    values: dict[Node, Any] = {node: node.value for node in nodes if isinstance(node, (Part, Same, Number))}
+    values.update({node: _zero(node.value) for node in nodes if isinstance(node, Part) and node.is_stand_in})
+    tail.evaluate(nodes, values)
+    return values[kind]  # type: ignore[no-any-return]
+
+
 def _by_its_value(part: Any, values: list[Any], within: Pass, lockstep: Lockstep) -> Any:
-    size, total = lockstep.size, min(within.totals)
+    total = min(within.short_batches)
     is_stand_in = lockstep.rank >= total
-    if all(each < size for each in within.totals) and len(set(within.totals)) == 1:
+    if within.short_batches == [total] * within.count:
         return _zero(part) if is_stand_in else part  # such a rank has had nothing else
-    rows = [
-        sum(len(range(*delivered_rows(each, rank, size))) for each in within.totals) for rank in range(size)
-    ]
-    if values == rows:  # it counts the rows of the pass
-        return part - sum(each <= lockstep.rank for each in within.totals)
-    is_of_this_batch = all(value == values[0] for value in values[total:]) and not within.finished
-    if is_of_this_batch and (values[0] == 1 or not within.fetches_ahead):
+    if values == within.rows_by_rank:  # it counts the rows of the pass
+        return part - sum(each <= lockstep.rank for each in within.short_batches)
+    if all(value == values[0] for value in values[total:]) and not within.finished:
         return _zero(part) if is_stand_in else part
     warn_once(_COUNTED_TWICE)
     return part
 
 
 def _comparable(part: Any) -> Any:
-    if isinstance(part, Tensor):
-        part = plain(part).detach()
     if hasattr(part, "flatten"):
         head = part.flatten()[:64].tolist()
         return head[0] if len(head) == 1 else head

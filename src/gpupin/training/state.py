@@ -4,18 +4,24 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from gpupin.boot import torch_compat
 from gpupin.runtime.lockstep import Lockstep
 from gpupin.training.batch_shares import BatchHistory, Pass
 from gpupin.training.evaluations import Evaluations
+from gpupin.training.inputs import Inputs
+from gpupin.training.loss import entering, following, sizes
+from gpupin.training.loss.step import step
 from gpupin.training.models import Models
 from gpupin.training.rng import RankSeeds
-from gpupin.training.scaling import Inputs
 from gpupin.training.teamwork import Team
+
+in_local_block = ContextVar("local", default=False)
 
 
 class TrainingState:
@@ -28,14 +34,12 @@ class TrainingState:
         self.loader_numbers: itertools.count[int] = earlier.loader_numbers if earlier else itertools.count()
         self.team: Team | None = None  # from the first parallel() or sync() in the group
         self.batches = BatchHistory()
-        self.own_batches = Pass("batches")  # those that the script made itself
+        self.own_batches = Pass("batches", is_endless=True)  # those that the script made itself
         self.compared_datasets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id
         self.evaluations = Evaluations()
         self.inputs = Inputs()
         self.has_totals = False  # total() or gather() has carried a gradient since the last backward
         self.in_local_backward = False
-        # A count of backward passes, and the id of the first SyncBatchNorm that ran after that many.
-        self.first_batch_norm = -1, 0
         self.seeds = RankSeeds()
         self.backward_lock = threading.Lock()
         # It is shown the outputs of every backward, nested ones too, on whichever thread runs that.
@@ -49,15 +53,19 @@ class TrainingState:
         self.first_step_checked = False
         # The rows that fitted in memory, by the code of the loss function.
         self.piece_sizes: dict[Any, int] = {}
+        entering.current.shares, entering.current.buffers = self.batches.current, self.models.buffer_ids
+        step.on_read = self.evaluations.note_read
+        if earlier and earlier.team:
+            following.switch(False)
+            sizes.watch(False)
+
+    def is_local(self) -> bool:
+        """Autograd's own threads do not see the block, although they run a checkpoint's forward again."""
+        return in_local_block.get() or (self.in_local_backward and torch_compat.in_backward())
 
     def is_evaluating(self) -> bool:
         models = self.models.all()
         return not torch.is_grad_enabled() or (bool(models) and not any(model.training for model in models))
-
-    def note_reduction(self) -> None:
-        newest = self.batches.passes[-1] if self.batches.passes else self.own_batches
-        in_loop = not newest.finished and newest is not self.own_batches
-        self.evaluations.note_reduction(in_training=in_loop and not self.is_evaluating())
 
     def watch_evaluations(self, lockstep: Lockstep) -> Evaluations:
         if self.evaluations.check_at_exit not in lockstep.exit_checks:

@@ -1,6 +1,7 @@
 """Checks around each optimizer step, for the ways in which a step can make the ranks' weights differ."""
 
 import gc
+import math
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -14,13 +15,18 @@ from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep
 from gpupin.text import listed
 from gpupin.training import comparing, engine
 from gpupin.training.advice import warn_once
+from gpupin.training.loss import following, sites, tags
+from gpupin.training.loss.kinds import Meant, Node, Own, Reduced
+from gpupin.training.loss.step import step
 from gpupin.training.state import training_state
-from gpupin.training.weighting import CHECK_EVERY
+from gpupin.training.teamwork import CHECK_EVERY, Team
 
 # Under these classes, the ranks step different parts of one model.
 _PARTITIONERS = {"FullyShardedDataParallel", "ZeroRedundancyOptimizer", "DeepSpeedEngine"}
 _PARALLEL_FIX = "gpupin.parallel() on the module that holds them, or on an nn.ParameterList of them"
 _LOCAL_FIX = "`with gpupin.local():` around the step, if they are meant to differ"
+_FIRST_STEPS, _GRADIENTS_COMPARED = 3, 8
+_paused: set[int] = set()  # the optimizers in whose step following is off, by id
 
 
 @cache
@@ -42,9 +48,21 @@ def check_at_exit() -> None:
             warn_once(f"{_outside_differ(outside)}. Use {_PARALLEL_FIX}")
 
 
-def _before_step(optimizer: Any, *_: Any) -> None:
-    if (team := engine.team()) is None:
-        return
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    was_followed = following.switch(False)
+    try:
+        if team := engine.team():
+            _check_gradients(optimizer, team)
+    finally:
+        following.switch(was_followed)
+    # The step itself touches no sample, unless it has a closure.
+    if was_followed and not any((*args[1:], *kwargs.values())):
+        following.switch(False)
+        _paused.add(id(optimizer))
+
+
+def _check_gradients(optimizer: Any, team: Team) -> None:
+    team.joining.optimizers[optimizer] = None
     parameters, indices, averager = _parameters(optimizer), team.inventory.indices, team.averager
     if not all(map(indices.__contains__, map(id, parameters))):
         outside = [p for p in parameters if id(p) not in indices and p.grad is not None]
@@ -59,13 +77,56 @@ def _before_step(optimizer: Any, *_: Any) -> None:
             raise GpupinError(
                 f"the gradient of {team.inventory.name(parameter)} was never averaged", fixes=[fix]
             )
+    if not (step.wrote_in_place or step.is_careful) or torch_compat.is_capturing():
+        return
+    gradients = [p.grad for p in parameters if p.grad is not None and id(p) in indices]
+    for kind in filter(None, map(tags.kind_of, gradients)):
+        if not isinstance(kind, (Meant, Reduced)) and not getattr(kind, "is_assumed", False):
+            why = (
+                kind.why if isinstance(kind, Own) else "the gradients are changed by this rank's own samples"
+            )
+            cure = "gpupin.total() of each count or sum that goes into the gradients"
+            raise Own(kind.site if isinstance(kind, (Own, Node)) else sites.here(), why, [cure]).error()
+    if gradients and team.check_is_due and not team.lockstep.idle:
+        _compare_steps(optimizer, gradients, team)
+
+
+def _compare_steps(optimizer: Any, gradients: list[torch.Tensor], team: Team) -> None:
+    """Both may have come from a number of the rank's own, such as the samples that it has seen."""
+    rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    is_first = team.lockstep.backwards <= _FIRST_STEPS and not step.drew_noise
+    dense = [gradient for gradient in gradients if not gradient.is_sparse] if is_first else []
+    size = sum(float(gradient.norm()) for gradient in dense[:_GRADIENTS_COMPARED])
+    messages = team.lockstep.meet(SyncPoint.STEP, [is_first], [sum(rates), size])
+    for number, what in enumerate(("learning rate", "gradient")):
+        values = [message.counts[number] for message in messages]
+        is_compared = number == 0 or all(message.keys[0] for message in messages)
+        if (
+            is_compared
+            and all(map(math.isfinite, values))
+            and not math.isclose(min(values), max(values), rel_tol=1e-4)
+        ):
+            why = f"the {what} differs between the ranks"
+            cure = "gpupin.total() of each count that goes into it, such as the samples seen so far"
+            raise Own(sites.here(), why, [cure, _LOCAL_FIX]).error()
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
+    if id(optimizer) in _paused:
+        _paused.remove(id(optimizer))
+        following.switch(True)
+    if not torch_compat.is_capturing():  # nothing may wait for the GPU then
+        _check_weights(optimizer)
+
+
+@following.unfollowed
+def _check_weights(optimizer: Any) -> None:
     state, team = training_state(), engine.team()
     if team is None:
         if not engine.is_local():
             _check_for_missing_parallel(optimizer)
+        return
+    if team.lockstep.idle:
         return
     # A step with no backward before it took its gradients from elsewhere, and nothing else would check it.
     if state.last_step.get(optimizer, 0) == team.lockstep.backwards:

@@ -1,40 +1,35 @@
-"""One backward on all ranks: they check that they are in step, weight their losses, and average their gradients.
+"""One backward on all ranks: they check that they are in step, work out one process's loss, and average its gradients.
 
-Each rank first says where it is and what its loss looks like (runtime/lockstep.py). It waits for the others' messages
-if it needs something from them: a new loss's rules, a comparison of the weights, or a plan for the buckets. In the
-ordinary step it needs nothing, so it posts its message and goes on, with no wait between hosts and no device sync.
-
-What must hold: a step is careful only if every rank waited, because only then do all know of it. Otherwise all ranks
-make the calls of a quick step, whatever one of them had wished for.
+The ranks' hosts meet before each backward (runtime/lockstep.py), with the accounts of their losses. That is what lets a
+wrong step be stopped before it is taken. Only the careful steps also read from the GPU.
 """
 
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gpupin.errors import GpupinError
-from gpupin.runtime.lockstep import Lockstep, Message, SyncPoint
+from gpupin.runtime.lockstep import MAX_COUNTS, Lockstep, Message, SyncPoint
 from gpupin.runtime.process import group_options
 from gpupin.training import comparing
-from gpupin.training.advice import warn_once
 from gpupin.training.averaging import Averager
-from gpupin.training.batch_shares import BatchHistory, check_positions
+from gpupin.training.batch_shares import TILTED_STEPS, BatchHistory, check_positions
 from gpupin.training.inventory import Inventory
-from gpupin.training.measuring import Number
+from gpupin.training.joining import Joining
+from gpupin.training.loss import compiled, entering, numbers, replay, sites, sizes, tags
+from gpupin.training.loss.accounts import Account, Fact
+from gpupin.training.loss.kinds import GATHER, PER_RANK, Meant, Node, Own, Reduced
+from gpupin.training.loss.reading import Loss
+from gpupin.training.loss.step import step, thread
 from gpupin.training.models import Models
-from gpupin.training.scaling import scale_terms
-from gpupin.training.terms import Kind
-from gpupin.training.weighting import CHECK_EVERY, Weigher, Weighing
 
-_MODELS, _STRUCTURE, _CONSTANTS, _WISHES = range(4)  # the keys of a message
-
-
-# What a rank may wish for, as bits of its last key.
-_CARE, _NEW_LOSS, _BY_ROWS = 1, 2, 4
+CHECK_EVERY = 16  # steps. The first so many are all careful
+_MODELS, _DIGEST, _FACTS = range(3)  # the keys of a message
+_WATCHING_SIZES = 4  # for so many steps after parallel()
 
 
 class Team:
@@ -44,118 +39,155 @@ class Team:
         self, lockstep: Lockstep, device: torch.device, models: Models, batches: BatchHistory
     ) -> None:
         self.lockstep, self.device, self._batches = lockstep, device, batches
-        # The buckets have their own group, so that the script's collectives, and SyncBatchNorm's, cannot come between.
+        # The buckets have their own group, so that the script's collectives, and BatchNorm's, cannot come between.
         self.group = dist.new_group(**group_options())
         self.inventory = Inventory(lockstep, models)
         self.averager = Averager(self.inventory, self.group, device)
-        self.weigher = Weigher(lockstep, self.group, device, batches)
-        self.accumulations = 0  # how many times this rank has come to the sync point of no_sync()
-        self.in_pieces = (
-            False  # gpupin.backward() has split this rank's batch, so its losses are its own affair
-        )
-        self._losses_vary = False  # the ranks' losses have differed in structure, so all wait for each other
-        self._unsaid = False  # a quick step has had such losses, and the user has not been told
+        self.joining = lockstep.joining = Joining(self.averager, self.inventory, self.group, device)
+        self.meanings = numbers.Meanings()
+        self.in_pieces = False  # gpupin.backward() is weighting the pieces of a batch itself
+        self._following_tables: set[int] = set()
+        self._steps_to_watch_sizes = 0
 
     @property
     def check_is_due(self) -> bool:
         return self.lockstep.backwards < CHECK_EVERY or self.lockstep.backwards % CHECK_EVERY == 0
 
+    def measure_anew(self) -> None:
+        """A new model may bring a new loss."""
+        self._batches.tilts_left, self._batches.keeps_tilting = TILTED_STEPS, False
+        self._steps_to_watch_sizes = _WATCHING_SIZES
+        sizes.watch(True)
+
     def backward(
         self,
-        run: Callable[[], Any],
+        run: Callable[[Any, Any], Any],
         outputs: Sequence[Any],
         gradients: Sequence[Any],
-        scale_inputs: Callable[[bool], list[Any]],
+        scaling_inputs: Callable[..., AbstractContextManager[None]],
         *,
         accumulate: bool,
+        has_totals: bool = False,
     ) -> Any:
-        """`scale_inputs` is told whether a term is a sum, and returns the handles of further hooks."""
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise GpupinError(
                 "a CUDA graph cannot capture a backward that averages gradients, because each step is checked",
                 fixes=["torch.cuda.make_graphed_callables", 'torch.compile(model, mode="reduce-overhead")'],
             )
         self.averager.refresh()
-        weighing = self.weigher.read(outputs, gradients)
-        factors, quick = self._weigh_accumulation(weighing) if accumulate else self._weigh(weighing)
-        with ExitStack() as hooks:
-            for handle in (*scale_terms(weighing.reading, factors), *scale_inputs(weighing.has_sums)):
-                hooks.callback(handle.remove)
-            return self.averager.accumulate(run) if accumulate else self.averager.run(run, quick=quick)
+        if self.in_pieces:
+            return self.averager.accumulate(lambda: run(outputs, gradients))
+        try:
+            with torch.enable_grad():
+                loss = Loss(outputs, gradients)
+                loss.objection = loss.objection or self._objection_to_models()
+                starts = self._starts(
+                    loss, SyncPoint.ACCUMULATE if accumulate else SyncPoint.BACKWARD, has_totals
+                )
+            has_sums = any(root and root.is_sum for root in loss.roots)
+            with scaling_inputs(len(self.joining.active), has_sums=has_sums):
+                if accumulate:
+                    return self.averager.accumulate(lambda: run(*starts))
+                return self.averager.run(lambda: run(*starts))
+        finally:
+            self._end_step(has_loss=bool(outputs))
+
+    def _end_step(self, *, has_loss: bool) -> None:
+        entering.begin_step()
+        step.number, step.is_careful = step.number + 1, self.check_is_due
+        step.wrote_in_place = step.carries_state = False
+        if not self._batches.tilts_left:
+            compiled.compiler.is_waiting = False
+        self._steps_to_watch_sizes -= has_loss
+        if self._steps_to_watch_sizes == 0:
+            sizes.watch(False)
+
+    def _objection_to_models(self) -> Own | None:
+        """All ranks' buffers take rank 0's values, so its samples alone would count."""
+        inventory = self.inventory
+        is_due = step.wrote_in_place or step.is_careful
+        tensors = (
+            (*inventory.buffers, *inventory.parameters, *inventory.frozen)
+            if is_due
+            else inventory.replaced_buffers()
+        )
+        for tensor in tensors:
+            kind = tags.kind_of(tensor)
+            if kind is None or isinstance(kind, (Meant, Reduced)) or getattr(kind, "is_assumed", False):
+                continue
+            site = kind.site if isinstance(kind, (Own, Node)) else tags.site_of_write(tensor) or sites.here()
+            cure = "update it from gpupin.gather(x) or gpupin.total(x), which have all ranks' samples"
+            return Own(
+                site, f"this rank's own samples are written to {inventory.name(tensor)}", [cure, PER_RANK]
+            )
+        return None
+
+    def _starts(self, loss: Loss, point: SyncPoint, has_totals: bool) -> replay.Starts:
+        lockstep, current = self.lockstep, self._batches.current()
+        has_own_pieces = not lockstep.accumulate_alike and (
+            point is SyncPoint.ACCUMULATE or bool(self.averager.unsent)
+        )
+        mine = loss.account(self.meanings, Fact.HAS_OWN_PIECES.value * has_own_pieces)
+        for share in loss.shares or current[:1]:
+            share.is_trained = True
+        if loss.outputs:
+            lockstep.has_own_data = not (loss.is_certain or current)
+        accounts = self._meet(point, mine) if point is SyncPoint.BACKWARD or lockstep.accumulate_alike else []
+        for account in accounts or [mine]:
+            if account.objection:
+                raise account.objection.error()
+        if not accounts or any(account.facts & Fact.HAS_OWN_PIECES.value for account in accounts):
+            return self._unmatched(loss)
+        if point is SyncPoint.BACKWARD and self.check_is_due and not lockstep.idle:
+            self.inventory.check_weights()
+        self._batches.note_backward(
+            carries_state=any(each.facts & Fact.CARRIES_STATE.value for each in accounts)
+        )
+        if any(account.notes for account in accounts):
+            numbers.check_notes(accounts, self._following_tables)
+        if loss.outputs and not has_totals and not any(account.entries for account in accounts):
+            self._check_unfollowed(loss, accounts)
+        return replay.Replay(loss, accounts, self.meanings, self.joining.ranks()).starts()
+
+    def _unmatched(self, loss: Loss) -> replay.Starts:
+        """The ranks make different numbers of backward passes under no_sync(), so they cannot compare their losses."""
+        if strict := next((part for part in loss.parts if not (part.is_assumed or part.is_meant)), None):
+            why = "the ranks make different numbers of backward passes under no_sync()"
+            raise Own(
+                strict.site, why, ["the same number on every rank", "gpupin.backward(), to split a batch"]
+            ).error()
+        return replay.own_starts(loss)
+
+    def _check_unfollowed(self, loss: Loss, accounts: list[Account]) -> None:
+        """A loss without a kind should be the same on all ranks. If it is not, the samples have got there unseen."""
+        shares = self._batches.current()
+        if not step.is_careful or all(share.is_even for share in shares) or self.lockstep.idle:
+            return
+        values = [float(output.detach().sum()) for output in loss.outputs if isinstance(output, torch.Tensor)]
+        all_values, excuses = zip(
+            *self.lockstep.exchange((values, step.drew_noise or thread.in_per_rank)), strict=True
+        )
+        if not any(excuses) and not all(
+            torch.allclose(*map(torch.tensor, (each, values)), 1e-4, equal_nan=True) for each in all_values
+        ):
+            why = "the loss differs between the ranks, but the samples reached it outside torch, so it cannot be weighted"
+            raise Own(sites.here(), why, [GATHER, PER_RANK]).error()
+
+    def _meet(self, point: SyncPoint, mine: Account) -> list[Account]:
+        """The accounts of the ranks that take this step. It is empty if the others make no backward under no_sync()."""
+        told = mine.numbers()
+        facts = mine.facts | (Fact.MUST_TELL.value if len(told) > MAX_COUNTS else 0)
+        messages = self._meet_with_same_models(point, [mine.digest(), facts], told[:MAX_COUNTS])
+        if len({message.keys[_DIGEST] for message in messages}) > 1 or any(
+            message.keys[_FACTS] & Fact.MUST_TELL.value for message in messages
+        ):
+            return self.joining.ranks().exchange(mine)
+        return [mine.with_numbers(message.counts, message.keys[_FACTS]) for message in messages]
 
     def check_weights(self) -> None:
         self.averager.refresh()
         self._meet_with_same_models(SyncPoint.STEP, [])
         self.inventory.check_weights()
-
-    def leave_weights_to_rows(self) -> None:
-        """Take part in the others' backward under no_sync(), without a loss to show."""
-        self.accumulations += 1
-        if self.lockstep.accumulate_alike:
-            self.lockstep.meet(SyncPoint.ACCUMULATE, [0, 0, 0, _BY_ROWS])
-
-    def _weigh_accumulation(self, weighing: Weighing) -> tuple[list[Number], bool]:
-        """These always wait, since the ranks may make different numbers of them."""
-        if self.in_pieces:
-            return weighing.by_rows(), False
-        self.accumulations += 1
-        messages = []
-        if self.lockstep.accumulate_alike:
-            keys = [0, *self._keys(weighing, weighing.needs_care)]
-            messages = self.lockstep.meet(SyncPoint.ACCUMULATE, keys, self._host_counts(weighing))
-        if messages:
-            return self._answer(weighing, messages)
-        if any(
-            part.term.kind in (Kind.SUM, Kind.VECTOR) or part.term.count_varies
-            for part in weighing.reading.parts
-        ):
-            weighing.warn(
-                "the ranks make different numbers of backward passes under no_sync(), so each is taken for a mean "
-                "over its rows. Make the same number on every rank"
-            )
-        return weighing.by_rows(), False
-
-    def _weigh(self, weighing: Weighing) -> tuple[list[Number], bool]:
-        """Return the terms' factors, and whether the backward is a quick one."""
-        lockstep = self.lockstep
-        lockstep.settle()
-        self._tell_of_varying_losses()
-        with_care = weighing.needs_care or self.check_is_due
-        keys = self._keys(weighing, with_care)
-        must_wait = lockstep.on_host or self._losses_vary or not lockstep.accumulate_alike
-        if not (with_care or must_wait) and self.averager.is_steady:
-            lockstep.post(SyncPoint.BACKWARD, [self._models_key(), *keys], self._check_quick_step)
-            return weighing.quickly(None), True
-        messages = self._meet_with_same_models(SyncPoint.BACKWARD, keys, self._host_counts(weighing))
-        if not all(message.waits for message in messages):
-            self._check_quick_step(messages)
-            return weighing.quickly(None), True
-        if self.check_is_due:
-            self.inventory.check_weights()
-        return self._answer(weighing, messages)
-
-    def _answer(self, weighing: Weighing, messages: list[Message]) -> tuple[list[Number], bool]:
-        """All ranks have waited, so they choose alike."""
-        wishes = [message.keys[_WISHES] for message in messages]
-        if any(wish & _BY_ROWS for wish in wishes):
-            return weighing.by_rows(), False
-        differ = _differ(messages, _STRUCTURE)
-        self._losses_vary |= differ
-        if differ or any(wishes) or _differ(messages, _CONSTANTS):
-            return weighing.carefully(), False
-        counts = [message.counts for message in messages] if self.lockstep.on_host else None
-        return weighing.quickly(counts), self.averager.is_steady
-
-    def _keys(self, weighing: Weighing, with_care: bool) -> list[int]:
-        wishes = _CARE if with_care else 0
-        if weighing.is_new:
-            wishes |= _NEW_LOSS
-        if self.averager.unsent and not self.lockstep.accumulate_alike:
-            wishes |= _BY_ROWS  # the ranks' last pieces have nothing to do with each other
-        return [weighing.memory.key, weighing.constants_key(), wishes]
-
-    def _host_counts(self, weighing: Weighing) -> list[float]:
-        return list(map(float, weighing.counts())) if self.lockstep.on_host else []
 
     def _models_key(self) -> int:
         return self._batches.position << 32 | self.averager.key
@@ -164,9 +196,10 @@ class Team:
         self, point: SyncPoint, keys: list[int], counts: Sequence[float] = ()
     ) -> list[Message]:
         messages = self.lockstep.meet(point, [self._models_key(), *keys], counts)
-        if _have_same_models(messages) or not all(message.waits for message in messages):
+        if not messages or _have_same_models(messages):
             return messages
-        gc.collect()  # a model that is no longer used may have been freed on only some ranks
+        # A model that the script has dropped may be in a cycle, which each rank collects at its own time.
+        gc.collect()
         self.averager.refresh(afresh=True)
         messages = self.lockstep.meet(point, [self._models_key(), *keys], counts)
         if not _have_same_models(messages):
@@ -174,32 +207,6 @@ class Team:
             tensors = [*inventory.parameters, *inventory.buffers]
             raise comparing.difference(self.lockstep, tensors, inventory.models.all())
         return messages
-
-    def _check_quick_step(self, messages: list[Message]) -> None:
-        """The step has gone ahead by now. This may run on the lockstep's own thread."""
-        if not _have_same_models(messages):
-            raise GpupinError(
-                "the ranks' models differ: one has changed on only some", fixes=[comparing.SAME_MODELS_FIX]
-            )
-        is_new = any(message.keys[_WISHES] & _NEW_LOSS for message in messages)
-        if is_new or _differ(messages, _STRUCTURE) or _differ(messages, _CONSTANTS):
-            self._losses_vary = self._unsaid = True
-
-    def _tell_of_varying_losses(self) -> None:
-        if self._unsaid:
-            self._unsaid = False
-            warn_once(
-                f"backward pass {self.lockstep.backwards} had other terms or constants on some ranks than on the rest, "
-                "so its weights may be off. From now on the ranks compare their losses before each backward"
-            )
-
-    def check_at_exit(self) -> None:
-        self._tell_of_varying_losses()
-        self.inventory.check_at_exit()
-
-
-def _differ(messages: list[Message], key: int) -> bool:
-    return len({message.keys[key] for message in messages}) > 1
 
 
 def _have_same_models(messages: list[Message]) -> bool:

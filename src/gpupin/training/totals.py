@@ -1,21 +1,20 @@
 """`gpupin.total`: the sum over the ranks, with gradients."""
 
 import functools
+import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError, bad_usage
 from gpupin.runtime.device import own_device
 from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep, digest
 from gpupin.runtime.nested import leaves, map_leaves
-from gpupin.training import engine, stand_ins
-from gpupin.training.batch_tensor import plain
+from gpupin.training import collectives, engine, stand_ins
+from gpupin.training.loss import following, sites
 from gpupin.training.state import training_state
 
 _Value = TypeVar("_Value")
@@ -26,18 +25,20 @@ class SumOverRanks(torch.autograd.Function):
     """Every rank's loss may use the sum, so the gradient of one rank's part is the sum of all ranks' gradients."""
 
     @staticmethod
-    def forward(ctx: Any, part: Tensor) -> Tensor:
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        ctx.group = group
         wide = torch.float32 if part.dtype in _HALVES else part.dtype
         total = part.to(own_device(), wide, copy=True, memory_format=torch.contiguous_format)
-        dist.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
+        collectives.add_over_ranks(torch.view_as_real(total) if total.is_complex() else total, group)
         return total.to(part.device, part.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _sum_over_ranks(gradient)
+        return _sum_over_ranks(gradient, ctx.group), None
 
 
-_sum_over_ranks: Callable[[Tensor], Tensor] = SumOverRanks.apply
+def _sum_over_ranks(part: Tensor, group: Any = None) -> Tensor:
+    return SumOverRanks.apply(part, group)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Form(NamedTuple):
@@ -49,7 +50,7 @@ class _Form(NamedTuple):
     on_cpu: bool
 
 
-@torch_compat.uncompiled
+@following.unfollowed
 def total(value: _Value) -> _Value:
     """The sum over the ranks of a number, tensor or array, or of each in a container. Every rank must call it.
 
@@ -59,7 +60,10 @@ def total(value: _Value) -> _Value:
     if (lockstep := current_lockstep()) is None:
         return value
     state = training_state()
-    state.note_reduction()
+    metrics = [leaf for leaf in leaves(value, _is_array) if not (isinstance(leaf, Tensor) and leaf.grad_fn)]
+    state.evaluations.note_reduction(
+        sites.here(), sum(math.prod(getattr(leaf, "shape", ())) for leaf in metrics)
+    )
     all_forms = [forms] * lockstep.size
     if len(set(lockstep.sync(SyncPoint.TOTAL, digest(forms)))) > 1:
         if isinstance(value, Mapping) and (joined := _total_of_all_keys(value, lockstep)) is not None:
@@ -122,12 +126,6 @@ def _add(parts: list[Any], forms: list[Sequence[Any]], lockstep: Lockstep) -> li
     for n, column in enumerate(forms):
         if tensors := [form for form in column if isinstance(form, _Form)]:
             sums[n] = _add_tensor(parts[n], tensors)
-    if team := training_state().team:
-        singles = [each.detach() for each in sums if isinstance(each, Tensor) and each.numel() == 1]
-        singles = [each for each in singles if not each.is_complex()]
-        team.weigher.recent_totals.extend(
-            [*singles, *(each for each in sums if isinstance(each, numbers.Real))]
-        )
     return sums
 
 
@@ -146,7 +144,7 @@ def _add_tensor(part: Any, forms: list[_Form]) -> Tensor:
     dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.int64  # as torch.sum does
     if not isinstance(part, Tensor):
         part = torch.full(forms[0].shape, part or 0, device="cpu" if forms[0].on_cpu else own_device())
-    part = plain(part).to(dtype)
+    part = part.to(dtype)
     if any(form.needs_gradient for form in forms):
         return sum_with_gradient(part)
     return _sum_over_ranks(part.detach())

@@ -1,0 +1,67 @@
+"""Whether the script has asked for the size of a share. If it has not, no number in its loss can be `len(x)`.
+
+This matters where the shares are equal. It is watched only in the first steps, because scripts ask for sizes often.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+
+from gpupin.training.loss import sites, tags
+from gpupin.training.loss.kinds import Rows
+from gpupin.training.loss.step import thread
+
+_NAMES = ("__len__", "size", "shape", "numel", "nelement")
+_originals: dict[str, Any] = {}  # what Tensor itself had under each name, while they are watched
+askers: set[CodeType | None] = (
+    set()
+)  # the functions that have asked in this step. None is one that cannot be seen
+
+
+def asked() -> int:
+    """0 if the script has not asked, 2 if the function that is running has, and else 1. It is -1 if nobody watched."""
+    if not (askers and _originals):
+        return 0 if _originals else -1
+    frame: Any = sys._getframe(1)
+    while frame and not sites.is_scripts(frame.f_code.co_filename):
+        frame = frame.f_back
+    return 2 if frame and frame.f_code in askers else 1
+
+
+def watch(on: bool) -> bool:
+    was = bool(_originals)
+    for name in _NAMES if on and not was else ():
+        _originals[name] = vars(Tensor).get(name)
+        inherited = getattr(Tensor, name)
+        setattr(Tensor, name, property(_noting(inherited.__get__)) if name == "shape" else _noting(inherited))
+    while _originals and not on:
+        name, original = _originals.popitem()
+        delattr(Tensor, name) if original is None else setattr(Tensor, name, original)
+    return was
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    was = watch(False)
+    try:
+        yield
+    finally:
+        watch(was)
+
+
+def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
+    def ask(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_code
+        if thread.is_followed and caller not in askers and sites.is_scripts(caller.co_filename):
+            kind = tags.kind_of(tensor)
+            if isinstance(kind, Rows) and kind.layout.dim is not None:
+                dims = [dim % tensor.ndim for dim in (*args, *kwargs.values()) if isinstance(dim, int)]
+                if not dims or kind.layout.dim in dims:
+                    askers.add(caller)
+        return original(tensor, *args, **kwargs)
+
+    return ask
