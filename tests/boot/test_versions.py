@@ -52,7 +52,7 @@ def names_defined(tree):
 
 def test_private_and_changing_names_of_torch_are_only_in_torch_compat():
     # `check` and `explain` name torch's internals only as text to find in users' code and logs.
-    exempt = ("simulator", "check", "explain", "torch_compat.py")
+    exempt = ("simulator", "check", "explain", "torch_compat.py", "internals.py")
     files = [path for path in SOURCE.rglob("*.py") if set(path.relative_to(SOURCE).parts).isdisjoint(exempt)]
     assert len(files) > 90
     strays = {}

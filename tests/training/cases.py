@@ -24,8 +24,8 @@ def case(function):
 
 
 class Setting:
-    def __init__(self, job=None):
-        self.job = job
+    def __init__(self, job=None, size=None):
+        self.job, self.size = job, size or job.world_size
         self.device = job.device if job else torch.device("cpu")
 
     def parallel(self, model):
@@ -36,8 +36,8 @@ class Setting:
                 parameter.add_(self.job.rank)  # rank 0's must win
         return gpupin.parallel(model)
 
-    def shard(self, loader):
-        return gpupin.shard(loader) if self.job else loader
+    def shard(self, loader, **options):
+        return gpupin.shard(loader, **options) if self.job else loader
 
     def no_sync(self, accumulate):
         return gpupin.no_sync() if self.job and accumulate else contextlib.nullcontext()
@@ -552,7 +552,7 @@ def items_that_are_whole_batches(s):
 def gap(train_with, job):
     """How far this rank's weights are from those of one process."""
     states = []
-    for setting in (Setting(), Setting(job)):
+    for setting in (Setting(size=job.world_size), Setting(job)):
         torch.manual_seed(0)
         with contextlib.nullcontext() if setting.job else gpupin.local():
             states.append(train_with(setting).state_dict())

@@ -1,6 +1,6 @@
-"""Losses as people write them. Each gives one process's weights with no warning, or is told that it may not.
+"""Losses as people write them. Each gives one process's weights with no warning, or stops before its first step.
 
-Run as a script under `gpupin launch`, it prints how far each ends from one process, and what it was told.
+Run as a script under `gpupin launch`, it prints those that do otherwise.
 """
 
 import contextlib
@@ -86,6 +86,27 @@ class OwnMaskedMean(torch.autograd.Function):
         return gradient * mask / count, None
 
 
+class OwnRatio(OwnMaskedMean):
+    @staticmethod
+    def forward(context, errors, mask):
+        context.save_for_backward(mask, mask.sum())
+        return (errors * mask).sum() / mask.sum()
+
+
+class Kernel(torch.autograd.Function):
+    """It computes outside torch, as an extension does."""
+
+    @staticmethod
+    def forward(context, x, mixes):
+        context.save_for_backward(x)
+        rows = [[value**2 for value in row] for row in x.tolist()]
+        return x.new_tensor([[a + b for a, b in zip(row, rows[0], strict=True)] for row in rows] if mixes else rows)
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient * context.saved_tensors[0], None
+
+
 def contrastive(a, b):
     return F.cross_entropy(a @ b.T, torch.arange(len(a), device=a.device))
 
@@ -133,10 +154,57 @@ def half_squares_in_a_module(b):
 CRITERIA = nn.ModuleDict({"half_squares": HalfSquares()})
 
 
-def by_hand_for_the_ranks(b):
-    """A mean over tokens, for ranks that are weighted by their rows."""
+def by_rows_and_the_gathered_count(b):
     count = b.gather(b.mask.sum(1)).sum()
     return b.ce(reduction="sum") / len(b.x) * len(b.gather(b.y)) / count
+
+
+def added_to_a_mean(b):
+    loss = b.ce()
+    for error in b.errors.mean(1):
+        loss = loss + 0.1 * error
+    return loss
+
+
+def samples_written_into_a_vector(b):
+    losses = b.x.new_zeros(len(b.x))
+    for row, (errors, mask) in enumerate(zip(b.errors, b.mask, strict=True)):
+        losses[row] = errors[mask].mean()
+    return losses.mean()
+
+
+def levels_that_some_ranks_skip(b):
+    loss = 0
+    for level in range(TOKENS):
+        chosen = b.errors[:, level][b.y[:, level] > 0.7]
+        if len(chosen):
+            loss = loss + (1 + level) * chosen.mean()
+    return 0.1 * loss + b.mse()
+
+
+def against_an_attack(b):
+    x = b.x.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(F.mse_loss(b.model(x)[..., 0], b.y), x)
+    return F.mse_loss(b.model(b.x + 0.1 * gradient.sign())[..., 0], b.y)
+
+
+def gradient_penalty(b):
+    scores = b.model(x := b.x.clone().requires_grad_())
+    (gradient,) = torch.autograd.grad(scores, x, torch.ones_like(scores), create_graph=True)
+    return (gradient.flatten(1).norm(dim=1) - 1).square().mean()
+
+
+def inner_step(b):
+    (gradient,) = torch.autograd.grad(b.mse(), b.model.head.bias, create_graph=True)
+    return (b.logits - 0.1 * gradient).square().mean()
+
+
+def by_the_mean_count(b):
+    """As in DETR, which is written for DDP's average."""
+    count = b.mask.sum().to(b.x)
+    if b.ranks > 1:
+        torch.distributed.all_reduce(count)
+    return b.ce(reduction="sum") / (count / b.ranks).clamp(min=1).item()
 
 
 EXACT = {
@@ -185,7 +253,7 @@ EXACT = {
     "a VAE's sums": lambda b: 0.02 * (b.mse(reduction="sum") - 0.5 * torch.sum(1 + b.value - b.value.exp())),
     "Python's sum": lambda b: 0.1 * sum(b.errors.mean(1)),
     "Python's sum by the rows": lambda b: sum(b.errors.mean(1)) / len(b.x),
-    "Python's sum by the batch size": lambda b: sum(b.errors[:, :1])[0] / BATCH,
+    "Python's sum by the batch size": lambda b: sum(b.errors[:, :1])[0] / b.batch_size,
     "Python's sum of parts": lambda b: sum(error / len(b.x) for error in b.errors.mean(1)),
     "Python's sum beside a mean": lambda b: b.ce() + 0.1 * sum(b.errors.mean(1)),
     "Python's sum of pairs": lambda b: sum(
@@ -205,8 +273,8 @@ EXACT = {
     "sum by the rows": lambda b: b.mse(reduction="sum") / len(b.x),
     "sum by numel": lambda b: b.errors.sum() / b.y.numel(),
     "half squares by the rows": lambda b: (b.errors / 2).sum() / len(b.x),
-    "sum by the batch size": lambda b: b.mse(reduction="sum") / BATCH,
-    "a Gaussian by the batch size": lambda b: (b.errors / (2 * b.y.exp())).sum() / BATCH,
+    "sum by the batch size": lambda b: b.mse(reduction="sum") / b.batch_size,
+    "a Gaussian by the batch size": lambda b: (b.errors / (2 * b.y.exp())).sum() / b.batch_size,
     "sum by the dataset's length": lambda b: b.errors.sum() / b.length,
     "sum by the gathered count": lambda b: b.ce(reduction="sum") / b.gather(b.mask.sum(1)).sum(),
     "several terms": lambda b: (b.ce() + 0.3 * b.errors[b.rare].mean() - 0.01 * b.value.sum()) / 4 * 2,
@@ -242,7 +310,7 @@ EXACT = {
     "penalty on running sums": lambda b: b.ce() + 0.01 * b.model.head.weight.cumsum(1).sum(),
     "l2 penalty": lambda b: b.ce() + 0.01 * sum(p.pow(2).sum() for p in b.model.parameters()),
     "l1 penalty beside a sum": lambda b: 0.02 * b.errors.sum() + 0.01 * b.model.head.weight.abs().sum(),
-    "penalty by the batch size": lambda b: (b.errors.sum() + penalty(b)) / BATCH,
+    "penalty by the batch size": lambda b: (b.errors.sum() + penalty(b)) / b.batch_size,
     "penalty by a constant that is a count by chance": lambda b: (
         (b.errors * b.rare).sum() / b.rare.sum() + penalty(b) / 9
     ),
@@ -263,105 +331,134 @@ EXACT = {
     "pairs, gathered and summed": lambda b: (
         0.01 * torch.cdist(b.gather(b.value, grad=True), b.gather(b.y)).sum()
     ),
-}
-if torch.__version__ >= (2, 5):
-    EXACT["two of Python's sums"] = lambda b: (
-        0.1 * sum(b.errors.mean(1)) + 0.02 * sum(b.value[:, 0]) + penalty(b)
-    )
-
-# For each, words of the one warning that it gets.
-TOLD = {
-    "root": (lambda b: b.mse().sqrt(), "a root"),
-    "logarithm": (lambda b: 10 * b.mse().log10(), "a logarithm"),
-    "norm": (lambda b: (b.value - b.y).norm(), "a norm"),
-    "ratio": (lambda b: dice(b, lambda x: x), "a ratio"),
-    "product": (lambda b: b.mse() * b.ce(), "a product"),
-    "maximum": (lambda b: b.errors.max(), "`max`"),
-    "hardest samples": (lambda b: b.errors.flatten().topk(3)[0].mean(), "top values"),
-    "variance": (lambda b: b.mse() + b.value.var(), "`var`"),
-    "centred": (lambda b: (b.value - b.value.mean()).square().mean(), "statistic of the batch"),
-    "unknown divisor": (lambda b: b.errors.sum() / 37, "divides a sum by 37"),
-    "divided by itself": (lambda b: (loss := b.mse()) / loss.detach(), "differs between ranks"),
-    "a mask that averages 1": (lambda b: (b.errors * (b.mask / b.mask.to(b.x).mean())).mean(), "average 1"),
-    "a sum and a penalty by the rows": (lambda b: (b.errors.sum() + penalty(b)) / len(b.x), "a penalty"),
-    "a sum and a penalty by a count": (
-        lambda b: (b.ce(reduction="sum") + penalty(b)) / b.mask.sum(),
-        "a penalty",
-    ),
-    "a penalty by the rows": (lambda b: b.ce() + penalty(b) / len(b.x), "a penalty"),
-    "a penalty on running sums by the rows": (
-        lambda b: b.ce() + b.model.head.weight.cumsum(1).sum() / len(b.x),
-        "a penalty",
-    ),
-    "a hidden count": (lambda b: OwnMaskedMean.apply(b.errors, b.mask), "custom Function"),
-    "a learned weight of a sum": (
-        lambda b: (b.ce() + b.mse()) * b.model.log_scales[0].exp(),
-        "Multiply each",
-    ),
-}
-
-# These were corrected for the ranks by hand, or may have been, on batches that divide evenly.
-# They stay exact, but may be told.
-CORRECTED = {
+    "two of Python's sums": lambda b: 0.1 * sum(b.errors.mean(1)) + 0.02 * sum(b.value[:, 0]) + penalty(b),
+    "two of Python's means": lambda b: sum(b.errors.mean(1)) / len(b.x) + sum(b.value[:, 0]) / len(b.x),
+    "a ratio of Python's sums": lambda b: sum((b.errors * b.mask).sum(1)) / sum(b.mask.sum(1)),
+    "samples added to a mean": added_to_a_mean,
+    "samples written into a vector": samples_written_into_a_vector,
+    "samples with no label left out": lambda b: torch.stack(
+        [e[m].mean() for e, m in zip(b.errors, b.mask & (b.y > 0), strict=True) if m.any()] or [b.logits.sum() * 0]
+    ).sum() * 0.1,
+    "a forward in chunks": lambda b: torch.cat([b.model(x) for x in b.x.flatten(0, 1).split(7)]).square().mean(),
+    "two views joined and cut": lambda b: F.mse_loss(*b.model(torch.cat([b.x, b.x.flip(1)])).chunk(2)),
+    "labels picked with arange": lambda b: -b.logits[:, 0].log_softmax(1)[
+        torch.arange(len(b.x), device=b.x.device), b.labels[:, 0]
+    ].mean(),
+    "a squeezed batch": lambda b: F.mse_loss(b.value[:, :1].squeeze(), b.y[:, :1].squeeze()),
+    "levels that some ranks skip": levels_that_some_ranks_skip,
+    "root": lambda b: b.mse().sqrt(),
+    "logarithm": lambda b: b.mse().log10(),
+    "norm": lambda b: 0.1 * (b.value - b.y).norm(),
+    "relative error": lambda b: (b.value - b.y).norm() / b.y.norm(),
+    "Dice": lambda b: dice(b, lambda x: x),
+    "product": lambda b: b.mse() * b.ce(),
+    "divided by itself": lambda b: (loss := b.mse()) / loss.detach(),
+    "covariance": lambda b: (b.value.T @ b.value / len(b.x)).square().mean(),
+    "mean times the rows": lambda b: 0.1 * b.mse() * len(b.x),
+    "mean times the root of the rows": lambda b: 0.3 * b.mse() * len(b.x) ** 0.5,
+    "sum by a constant": lambda b: b.errors.sum() / 37,
+    "sum by a constant that equals the rows": lambda b: 0.1 * b.errors.sum() / 4,
+    "mean times the number of ranks, by chance": lambda b: 0.1 * (2 * b.mse() + 3 * b.errors.sum()),
     "sum by twice the rows": lambda b: b.errors.sum() / (2 * len(b.x)),
     "sum times half over the rows": lambda b: 0.5 / b.x.shape[0] * b.errors.sum(),
     "half squares in a module": half_squares_in_a_module,
-    "times the ranks": lambda b: b.ce(reduction="sum") * b.ranks / b.gather(b.mask.sum(1)).sum(),
-    "a sum times the ranks": lambda b: 0.02 * b.errors.sum() * b.ranks,
-    "a mean times its part": lambda b: (
-        b.ce() * (b.mask.sum().item() * b.ranks / b.gather(b.mask.sum(1)).sum().item())
+    "sum by the positives": lambda b: b.errors[b.rare].sum() / max(b.rare.sum().item(), 1),
+    "sum by a tensor of the rows": lambda b: b.errors.sum() / b.x.new_tensor(len(b.x)),
+    "by rows and the gathered count": by_rows_and_the_gathered_count,
+    "a mask that averages 1": lambda b: (b.errors * (b.mask / b.mask.to(b.x).mean())).mean(),
+    "a sum and a penalty by the rows": lambda b: (b.errors.sum() + penalty(b)) / len(b.x),
+    "a sum and a penalty by a count": lambda b: (b.ce(reduction="sum") + penalty(b)) / b.mask.sum(),
+    "a penalty by the rows": lambda b: b.ce() + penalty(b) / len(b.x),
+    "a custom Function with a count": lambda b: OwnMaskedMean.apply(b.errors, b.mask),
+    "a custom Function that divides its sum": lambda b: OwnRatio.apply(b.errors, b.mask),
+    "a kernel outside torch": lambda b: Kernel.apply(b.value, False).mean(),
+    "a learned weight of two means": lambda b: (b.ce() + b.mse()) * b.model.log_scales[0].exp(),
+    "a step along the sign of the gradient": against_an_attack,
+    "a gradient penalty": gradient_penalty,
+}
+
+# For each, words of its error.
+STOPPED = {
+    "maximum": (lambda b: b.errors.max(), "`max` works across samples"),
+    "hardest samples": (lambda b: b.errors.flatten().topk(3)[0].mean(), "`topk` works across samples"),
+    "variance": (lambda b: b.mse() + b.value.var(), "`var` works across samples"),
+    "centred": (lambda b: (b.value - b.value.mean()).square().mean(), "depend on a sum or mean"),
+    "in-batch negatives": (lambda b: contrastive(b.value, b.y), "pairs every sample with every other"),
+    "mixup": (lambda b: b.model(0.7 * b.x + 0.3 * b.x.flip(0)).square().mean(), "works across samples"),
+    "neighbours": (lambda b: (b.value[1:] - b.value[:-1]).square().mean(), "pairs different samples"),
+    "the first samples": (lambda b: b.errors[:2].mean(), "only some of the rank's samples"),
+    "the first sample": (lambda b: b.errors[0].mean(), "only some of the rank's samples"),
+    "pairwise distances": (lambda b: torch.cdist(b.value, b.y).mean(), "samples"),
+    "a table of classes": (
+        lambda b: b.x.new_zeros(CLASSES, TOKENS).index_add(0, b.labels[:, 0], b.value).square().mean(),
+        "table",
     ),
-    "by rows and the mean count": by_hand_for_the_ranks,
+    "the rows inside each sample": (lambda b: (b.value / len(b.x)).tanh().mean(), "how many samples"),
+    "a maximum that was read": (lambda b: (b.errors / b.errors.max().item()).mean(), "`max`"),
+    "a mean that was read": (lambda b: b.mse() * b.ce().item(), "differs between the ranks"),
+    "a branch on the rank's loss": (lambda b: b.mse() + (b.ce() if b.y[0, 0].item() == b.first else 0), "has this term"),
+    "a kernel that mixes": (lambda b: Kernel.apply(b.value, True).square().mean(), "cannot be seen mixes"),
+    "each weight by the rows": (lambda b: b.ce() + (b.model.head.weight.square() / len(b.x)).sum(), "outside torch"),
+    "an inner step": (inner_step, "torch.autograd.grad"),
+    "the script's own all-reduce": (by_the_mean_count, "reduces over the ranks itself"),
 }
 
 
-def train(loss_of, job, length, epochs):
+def train(loss_of, job, length, epochs, batch_size=BATCH):
     """Without a job, it trains as one process."""
     torch.manual_seed(0)
-    model, batches = Model().double(), DataLoader(dataset(length), BATCH)
+    data = dataset(length)
+    model, batches = Model().double(), DataLoader(data, batch_size)
     calls = {"ranks": 1, "total": lambda x: x, "gather": lambda x, grad=False: x}
     if job:
         model, batches = gpupin.parallel(model), gpupin.shard(batches)
         calls = {"ranks": job.world_size, "total": gpupin.total, "gather": gpupin.gather}
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    facts = {"model": model, "length": length, "batch_size": batch_size, "first": data[0]["y"][0].item()}
     with contextlib.nullcontext() if job else gpupin.local():
         for _ in range(epochs):
             for batch in batches:
                 optimizer.zero_grad()
-                loss_of(
-                    Step(**batch, **calls, logits=model(batch["x"]), model=model, length=length)
-                ).backward()
+                loss_of(Step(**batch, **calls, **facts, logits=model(batch["x"]))).backward()
                 optimizer.step()
     return torch.cat([parameter.detach().cpu().flatten() for parameter in model.parameters()])
 
 
-def compare(loss_of, job, length, epochs):
-    """How far the ranks' weights end from one process's, and what gpupin has warned of."""
-    from gpupin.training import advice, state
-
-    advice.warn_once.cache_clear()
-    if team := state.training_state().team:
-        team.weigher.warned.clear()
+def fault_of_exact(loss_of, job, *settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        gap = (train(loss_of, job, length, epochs) - train(loss_of, None, length, epochs)).abs().max().item()
-    return {"gap": gap, "told": [str(each.message) for each in caught if "gpupin" in str(each.message)]}
+        try:
+            together, alone = train(loss_of, job, *settings), train(loss_of, None, *settings)
+        except gpupin.GpupinError as error:
+            return f"{settings}: {error}"
+    # Where a whole batch has no label, one process ends with NaN. The ranks must not.
+    gap = (together - alone.where(alone.isfinite(), together)).abs().max().item()
+    told = [str(each.message) for each in caught if "gpupin" in str(each.message)]
+    return None if gap < 1e-9 and not told else f"{settings}: off by {gap}, and told {told}"
 
 
-def compare_all(job, names):
-    """The last batch of 89 samples does not divide, and that of 25 leaves ranks with no share."""
-    results = {}
+def fault_of_stopped(loss_of, words, job):
+    steps = []
+    try:
+        train(lambda batch: steps.append(None) or loss_of(batch), job, 24, 1)
+    except gpupin.GpupinError as error:
+        is_right = len(steps) == 1 and words in error.summary and "losses.py:" in error.evidence[0] and error.fixes
+        return None if is_right else f"in step {len(steps)}: {error}"
+    return "it went on"
+
+
+def faults(job, names):
+    """The last batch of 41 samples does not divide, and that of 25 leaves ranks with no share."""
+    found = {}
     for name in names:
-        if name in EXACT:
-            runs = [compare(EXACT[name], job, 89, 3), compare(EXACT[name], job, 25, 1)]
-            results[name] = max(runs, key=lambda run: (len(run["told"]), not run["gap"] < 1e-9))
-        elif name in TOLD:
-            results[name] = compare(TOLD[name][0], job, 29, 1)
+        if name in STOPPED:
+            found[name] = fault_of_stopped(*STOPPED[name], job)
         else:
-            results[name] = compare(CORRECTED[name], job, 36, 1)
-    return results
+            found[name] = fault_of_exact(EXACT[name], job, 41, 1) or fault_of_exact(EXACT[name], job, 25, 1)
+    return {name: fault for name, fault in found.items() if fault}
 
 
 if __name__ == "__main__":
     job = gpupin.init(timeout=120)
-    job.print(json.dumps(compare_all(job, sys.argv[1:] or [*EXACT, *TOLD, *CORRECTED])))
+    names = sys.argv[1:] or [*EXACT, *STOPPED]
+    job.print(json.dumps({"tried": len(names), "faults": faults(job, names)}))

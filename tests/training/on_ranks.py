@@ -4,6 +4,7 @@ import json
 import warnings
 
 import cases
+import model_cases  # noqa: F401  # it adds its cases
 
 import gpupin
 

@@ -1,7 +1,6 @@
-"""Each loss gives one process's weights with no warning, or is told that it may not."""
+"""Each loss gives one process's weights with no warning, or stops before its first step."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,6 @@ from support import Host
 import gpupin
 
 HERE = Path(__file__).parent
-TOLERANCE = 1e-9
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -21,21 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def losses(monkeypatch):
     monkeypatch.syspath_prepend(HERE)
     return __import__("losses")
-
-
-def faults(losses, results):
-    found = {}
-    for name, result in results.items():
-        is_exact, told = result["gap"] < TOLERANCE, result["told"]
-        if name in losses.TOLD:
-            is_right = (
-                len(told) == 1 and losses.TOLD[name][1] in told[0] and re.search(r"losses\.py:\d+", told[0])
-            )
-        else:
-            is_right = is_exact and (not told or name in losses.CORRECTED)
-        if not is_right:
-            found[name] = result
-    return found
 
 
 @pytest.mark.parametrize(
@@ -52,9 +35,7 @@ def test_every_loss(tmp_path, libraries, losses, place):
     )
     job = Host(tmp_path, libraries).start("launch", *options, HERE / "losses.py")
     assert job.wait() == 0, job.err
-    results = json.loads(job.out.splitlines()[-1])
-    assert results.keys() == {*losses.EXACT, *losses.TOLD, *losses.CORRECTED}
-    assert faults(losses, results) == {}
+    assert json.loads(job.out.splitlines()[-1]) == {"tried": len(losses.EXACT) + len(losses.STOPPED), "faults": {}}
     assert "gpupin: the" not in job.err
 
 
@@ -67,33 +48,41 @@ def test_every_loss(tmp_path, libraries, losses, place):
         "several terms",
         "learned weights",
         "root of totals",
-        "root",
+        "Dice",
+        "levels that some ranks skip",
+        "in-batch negatives",
     ],
 )
 def test_on_three_gpus(losses, name):
+    assert losses.faults(gpupin.init(), [name]) == {}
+
+
+@pytest.mark.gpus(2, ranks=2, strict=True)
+def test_with_one_row_for_each_rank_a_number_in_doubt_stops(losses):
     job = gpupin.init()
-    results = losses.compare_all(job, [name])
-    assert job.rank or faults(losses, results) == {}
+    for name in ("sum by the rows", "soft labels", "kl_div batchmean", "penalty by a total", "Dice"):
+        assert losses.fault_of_exact(losses.EXACT[name], job, 9, 1, 2) is None
+    for name in ("mean times the rows", "sum by twice the rows", "a penalty by the rows"):
+        assert "may be a constant or come from len(x)" in losses.fault_of_exact(losses.EXACT[name], job, 9, 1, 2)
 
 
 @pytest.mark.gpus(3, ranks=3, strict=True)
 def test_any_sum_of_exact_terms_on_any_number_of_samples(losses):
     job = gpupin.init()
     term = st.tuples(st.sampled_from(list(losses.EXACT)), st.sampled_from([1, 0.3, -0.07, 1.5]))
-    lengths = st.integers(13, 30).filter(lambda length: length != 20)  # a share has 20 values, too
 
     @settings(max_examples=25, phases=[Phase.generate], database=None, derandomize=True, deadline=None)
     @given(
         st.lists(term, min_size=1, max_size=3, unique_by=lambda term: term[0]),
-        lengths,
+        st.integers(1, 30),
+        st.integers(4, 12),
         st.booleans(),
     )
-    def check(terms, length, scaled):
+    def check(terms, length, batch_size, scaled):
         def loss_of(batch):
             loss = sum(weight * losses.EXACT[name](batch) for name, weight in terms)
             return loss * 0.7 if scaled else loss
 
-        result = losses.compare(loss_of, job, length, 1)
-        assert result["gap"] < TOLERANCE and not result["told"], (terms, length, result)
+        assert losses.fault_of_exact(loss_of, job, length, 1, batch_size) is None, terms
 
     check()

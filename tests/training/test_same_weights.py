@@ -12,9 +12,8 @@ from support import Host
 import gpupin
 
 HERE = Path(__file__).parent
-NAMES = re.findall(
-    r"^@case\ndef (\w+)", (HERE / "cases.py").read_text(), re.MULTILINE
-)  # without importing torch
+SOURCE = (HERE / "cases.py").read_text() + (HERE / "model_cases.py").read_text()
+NAMES = re.findall(r"^@case\ndef (\w+)", SOURCE, re.MULTILINE)  # without importing torch
 TOLERANCE = 1e-6
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -23,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 @pytest.fixture
 def cases(monkeypatch):
     monkeypatch.syspath_prepend(HERE)
+    __import__("model_cases")
     return __import__("cases")
 
 

@@ -184,7 +184,8 @@ def elastic_launcher() -> tuple[Any, str]:
 def with_listener(store_options: dict[str, Any], descriptor: int) -> dict[str, Any]:
     """TCPStore's keyword arguments, changed so that it serves on a socket that is listening already."""
     options = {**store_options, "master_listen_fd": descriptor}
-    if options.get("use_libuv") and release() < (2, 8):  # only the older server can take a socket there
+    if options.get("use_libuv", release() >= (2, 4)) and release() < (2, 8):
+        # Only the older server can take a socket there. From 2.4 on, the newer one is the default.
         options["use_libuv"] = False
     return options
 

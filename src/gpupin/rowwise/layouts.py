@@ -128,7 +128,7 @@ def common(layouts: Sequence[Layout]) -> Layout:
 
 
 def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout:
-    """The layout after `view`. With a single sample several dimensions may fit, and one of size 1 is preferred."""
+    """The layout after `view`. With a single sample several dimensions may fit, and the likeliest is taken."""
     assert layout.dim is not None
     owners = layout.owners
     if not new:
@@ -141,14 +141,20 @@ def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout:
             owners,
         )
     before, after = math.prod(old[: layout.dim]), math.prod(old[layout.dim + 1 :])
-    dims = sorted(range(len(new)), key=lambda dim: (new[dim] == 1) != owners.is_single or dim == len(new) - 1)
+    dims = list(range(len(new)))
+    if owners.is_single:
+        dims.sort(key=lambda dim: (dim == len(new) - 1, new[dim] != 1, math.prod(new[:dim]) != before))
+    else:
+        dims.sort(key=lambda dim: new[dim] == 1)
     for dim in dims:
         leading, trailing = math.prod(new[:dim]), math.prod(new[dim + 1 :])
         if before % leading == 0 and after % trailing == 0:  # the dimension has taken in its neighbours
             return Layout(dim, owners.stretched(after // trailing))
         # The new dimension is a part of the old, or overlaps it.
         stretched = owners.stretched(after).shrunk(trailing)
-        if stretched is None or leading % before or (new[dim] == 1 and not owners.is_single):
+        if stretched is None or leading % before or leading > before * old[layout.dim]:
+            continue
+        if new[dim] == 1 and not owners.is_single:
             continue
         if not owners.repeat:
             if leading == before and trailing % after == 0:

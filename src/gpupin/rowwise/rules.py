@@ -207,7 +207,10 @@ def _batch_norm(call: Call) -> Answer:
     if layout is None:
         return None
     # InstanceNorm moves the samples into the channels.
-    if call.arguments.get("training", "no_training" not in call.operator.name) and layout.dim != 1:
+    is_instance_norm = layout.dim == 1 or (
+        layout.owners.is_single and call.arguments.get("running_mean") is None
+    )
+    if call.arguments.get("training", "no_training" not in call.operator.name) and not is_instance_norm:
         raise MixedError("normalises by this rank's samples")
     return [layout, *(Layout(0, layout.owners) if layout.dim == 1 else None for _ in call.outputs[1:])]
 

@@ -47,7 +47,7 @@ def read_piece(value: Tensor, meanings: Meanings) -> Piece:
     if loss.objection:
         raise _refusal(loss.objection.site, loss.objection.why)
     (root,) = loss.roots
-    account = loss.account(meanings, Fact.IS_CERTAIN.value)
+    account = loss.account(meanings, Fact.IS_CERTAIN)
     for name, count in account.counts.items():
         if name[0] == ROWS:
             account.counts[name] = Count(count.local, 0)  # the whole is the sum of all pieces

@@ -69,10 +69,10 @@ def _by_its_value(part: Any, values: list[Any], within: Pass, lockstep: Lockstep
     is_stand_in = lockstep.rank >= total
     if within.short_batches == [total] * within.count:
         return _zero(part) if is_stand_in else part  # such a rank has had nothing else
-    if values == within.rows_by_rank:  # it counts the rows of the pass
-        return part - sum(each <= lockstep.rank for each in within.short_batches)
     if all(value == values[0] for value in values[total:]) and not within.finished:
         return _zero(part) if is_stand_in else part
+    if values == within.rows_by_rank:  # it counts the rows of the pass
+        return part - sum(each <= lockstep.rank for each in within.short_batches)
     warn_once(_COUNTED_TWICE)
     return part
 

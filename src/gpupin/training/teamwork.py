@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import MAX_COUNTS, Lockstep, Message, SyncPoint
@@ -20,9 +21,10 @@ from gpupin.training.averaging import Averager
 from gpupin.training.batch_shares import TILTED_STEPS, BatchHistory, check_positions
 from gpupin.training.inventory import Inventory
 from gpupin.training.joining import Joining
+from gpupin.training.loss import accounts as accounting
 from gpupin.training.loss import compiled, entering, numbers, replay, sites, sizes, tags
-from gpupin.training.loss.accounts import Account, Fact
-from gpupin.training.loss.kinds import GATHER, PER_RANK, Meant, Node, Own, Reduced
+from gpupin.training.loss.accounts import Account, Fact, Role
+from gpupin.training.loss.kinds import GATHER, PER_RANK, Meant, Node, Own, Reduced, Same
 from gpupin.training.loss.reading import Loss
 from gpupin.training.loss.step import step, thread
 from gpupin.training.models import Models
@@ -56,6 +58,7 @@ class Team:
     def measure_anew(self) -> None:
         """A new model may bring a new loss."""
         self._batches.tilts_left, self._batches.keeps_tilting = TILTED_STEPS, False
+        self.lockstep.accumulate_alike, step.has_had_several_rows = True, False
         self._steps_to_watch_sizes = _WATCHING_SIZES
         sizes.watch(True)
 
@@ -127,25 +130,26 @@ class Team:
         has_own_pieces = not lockstep.accumulate_alike and (
             point is SyncPoint.ACCUMULATE or bool(self.averager.unsent)
         )
-        mine = loss.account(self.meanings, Fact.HAS_OWN_PIECES.value * has_own_pieces)
+        mine = loss.account(self.meanings, Fact.HAS_OWN_PIECES * has_own_pieces)
         for share in loss.shares or current[:1]:
             share.is_trained = True
+            step.has_had_several_rows |= share.cut.total > share.size
         if loss.outputs:
             lockstep.has_own_data = not (loss.is_certain or current)
         accounts = self._meet(point, mine) if point is SyncPoint.BACKWARD or lockstep.accumulate_alike else []
         for account in accounts or [mine]:
             if account.objection:
                 raise account.objection.error()
-        if not accounts or any(account.facts & Fact.HAS_OWN_PIECES.value for account in accounts):
+        if not accounts or any(account.facts & Fact.HAS_OWN_PIECES for account in accounts):
             return self._unmatched(loss)
         if point is SyncPoint.BACKWARD and self.check_is_due and not lockstep.idle:
             self.inventory.check_weights()
         self._batches.note_backward(
-            carries_state=any(each.facts & Fact.CARRIES_STATE.value for each in accounts)
+            carries_state=any(each.facts & Fact.CARRIES_STATE for each in accounts)
         )
         if any(account.notes for account in accounts):
             numbers.check_notes(accounts, self._following_tables)
-        if loss.outputs and not has_totals and not any(account.entries for account in accounts):
+        if loss.outputs and not has_totals:
             self._check_unfollowed(loss, accounts)
         return replay.Replay(loss, accounts, self.meanings, self.joining.ranks()).starts()
 
@@ -159,27 +163,41 @@ class Team:
         return replay.own_starts(loss)
 
     def _check_unfollowed(self, loss: Loss, accounts: list[Account]) -> None:
-        """A loss without a kind should be the same on all ranks. If it is not, the samples have got there unseen."""
-        shares = self._batches.current()
-        if not step.is_careful or all(share.is_even for share in shares) or self.lockstep.idle:
+        """What has no kind should be the same on all ranks. If it is not, the share has got into it unseen."""
+        if (
+            not self.check_is_due
+            or self.lockstep.idle
+            or all(share.is_even for share in self._batches.current())
+        ):
             return
-        values = [float(output.detach().sum()) for output in loss.outputs if isinstance(output, torch.Tensor)]
+        has_entries = any(account.entries for account in accounts)
+        if has_entries and not any(
+            entry.role is Role.SAME for account in accounts for entry in account.entries
+        ):
+            return
+        terms = [(node.site, node.value) for node in loss.leaves if isinstance(node, Same)]
+        terms += (
+            [] if has_entries else [(sites.here(), each) for each in loss.outputs if isinstance(each, Tensor)]
+        )
+        names = accounting.numbered(site for site, _ in terms)
+        values = {name: float(value.detach().sum()) for name, (_, value) in zip(names, terms, strict=True)}
         all_values, excuses = zip(
             *self.lockstep.exchange((values, step.drew_noise or thread.in_per_rank)), strict=True
         )
-        if not any(excuses) and not all(
-            torch.allclose(*map(torch.tensor, (each, values)), 1e-4, equal_nan=True) for each in all_values
-        ):
-            why = "the loss differs between the ranks, but the samples reached it outside torch, so it cannot be weighted"
-            raise Own(sites.here(), why, [GATHER, PER_RANK]).error()
+        for name, value in () if any(excuses) else all_values[0].items():
+            if any(abs(theirs.get(name, value) - value) > 1e-3 * abs(value) for theirs in all_values):
+                why = (
+                    "a term of the loss differs between the ranks, but their shares got into it outside torch"
+                )
+                raise Own(name[0], why, [GATHER, PER_RANK]).error()
 
     def _meet(self, point: SyncPoint, mine: Account) -> list[Account]:
         """The accounts of the ranks that take this step. It is empty if the others make no backward under no_sync()."""
         told = mine.numbers()
-        facts = mine.facts | (Fact.MUST_TELL.value if len(told) > MAX_COUNTS else 0)
+        facts = mine.facts | (Fact.MUST_TELL if len(told) > MAX_COUNTS else 0)
         messages = self._meet_with_same_models(point, [mine.digest(), facts], told[:MAX_COUNTS])
         if len({message.keys[_DIGEST] for message in messages}) > 1 or any(
-            message.keys[_FACTS] & Fact.MUST_TELL.value for message in messages
+            message.keys[_FACTS] & Fact.MUST_TELL for message in messages
         ):
             return self.joining.ranks().exchange(mine)
         return [mine.with_numbers(message.counts, message.keys[_FACTS]) for message in messages]

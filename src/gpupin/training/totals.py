@@ -15,9 +15,11 @@ from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep, diges
 from gpupin.runtime.nested import leaves, map_leaves
 from gpupin.training import collectives, engine, stand_ins
 from gpupin.training.loss import following, sites
+from gpupin.training.loss.step import step
 from gpupin.training.state import training_state
 
 _Value = TypeVar("_Value")
+_KEPT_TOTALS = 64
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -123,6 +125,8 @@ def _add(parts: list[Any], forms: list[Sequence[Any]], lockstep: Lockstep) -> li
         by_rank = lockstep.exchange({n: parts[n] for n in on_host})
         for n in on_host:
             sums[n] = sum(theirs[n] for theirs in by_rank)
+            if type(sums[n]) is int and len(step.totals) < _KEPT_TOTALS:
+                step.totals.add(sums[n])
     for n, column in enumerate(forms):
         if tensors := [form for form in column if isinstance(form, _Form)]:
             sums[n] = _add_tensor(parts[n], tensors)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum, IntFlag, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from gpupin.training.loss.kinds import Notes, Own
@@ -21,33 +21,37 @@ class Role(IntEnum):
     NUMBER = auto()
 
 
-class Trait(IntFlag):
+class Trait:
+    """Bits of an entry. They are plain numbers, because those of `enum` take a microsecond each."""
+
     # Of a sum or a mean:
-    NEEDS_TOTAL = auto()  # the gradient depends on its value
-    COUNT_ON_DEVICE = auto()
-    IN_PYTHON = auto()
+    NEEDS_TOTAL = 1 << 0  # the gradient depends on its value
+    COUNT_ON_DEVICE = 1 << 1
+    IN_PYTHON = 1 << 2
     # Of a number:
-    MULTIPLIES = auto()
-    DIVIDES = auto()
-    SCALES_A_SUM = auto()
-    IS_INT = auto()
-    MAY_BE_OWN = auto()
-    AFTER_READ = auto()
-    SIZE_ASKED = auto()
-    SIZE_ASKED_HERE = auto()
-    SIZES_UNWATCHED = auto()
+    MULTIPLIES = 1 << 3
+    DIVIDES = 1 << 4
+    SCALES_A_SUM = 1 << 5
+    SCALES_A_PENALTY = 1 << 6
+    IS_INT = 1 << 7
+    IS_TENSOR = 1 << 8
+    MAY_BE_OWN = 1 << 9
+    AFTER_READ = 1 << 10
+    SIZE_ASKED = 1 << 11
+    SIZE_ASKED_HERE = 1 << 12
+    SIZES_UNWATCHED = 1 << 13
 
 
-class Fact(IntFlag):
+class Fact:
     """What a rank says of its step as a whole."""
 
-    FOUND_NOTHING = auto()
-    IS_RANDOM = auto()
-    CARRIES_STATE = auto()
-    IS_CERTAIN = auto()  # some of its samples came from shard()
-    IS_NONLINEAR = auto()
-    HAS_OWN_PIECES = auto()  # the ranks have accumulated different numbers of backward passes
-    MUST_TELL = auto()  # the fixed message does not hold all that it has to say
+    FOUND_NOTHING = 1 << 0
+    IS_RANDOM = 1 << 1
+    CARRIES_STATE = 1 << 2
+    IS_CERTAIN = 1 << 3  # some of its samples came from shard()
+    IS_NONLINEAR = 1 << 4
+    HAS_OWN_PIECES = 1 << 5  # the ranks have accumulated different numbers of backward passes
+    MUST_TELL = 1 << 6  # the fixed message does not hold all that it has to say
 
 
 class Entry(NamedTuple):

@@ -109,7 +109,7 @@ class Number(Node):
     def __init__(self, site: Site, value: float | Tensor | None, power: int = 0) -> None:
         super().__init__(site)
         self.value, self.power = value, power
-        self.scales_a_sum = False
+        self.scales_a_sum = self.scales_a_penalty = False
         self.may_be_own = False  # it was applied to a single sample, so it may be that sample's
         self.is_after_read = False  # the script had read one of the rank's sums, from which it may have come
         self.sizes_asked = -1  # as sizes.asked() gave it

@@ -16,7 +16,6 @@ from gpupin.training.loss.kinds import GATHER, PER_RANK, Note, Own
 _POWERS = (1, -1, 0.5, -0.5, 2, -2)
 _EPSILON = 1e-3  # a count may have so much added, to guard a division
 _TOTAL_OF_COUNT = "gpupin.total(n) in place of a count n, such as len(x)"
-_AS_A_FLOAT = "a float, such as 2.0, in place of a whole number that is a constant"
 
 
 class Value(NamedTuple):
@@ -47,82 +46,80 @@ class _Fit(NamedTuple):
 
 @dataclass
 class _Memory:
-    ruled_out: set[int] = field(default_factory=set)  # the sites of counts that it does not go with
+    ruled_out: set[tuple[int, float]] = field(default_factory=set)  # the sites of counts, each with a power
     varies: bool = False  # it has differed between the ranks
     fit: _Fit | None = None  # the last one
-    sizes_asked: int = (
-        Trait.SIZE_ASKED.value
-    )  # its traits of that, from the steps in which sizes were watched
-    was_assumed: bool = False  # it has been chosen among meanings that gave different values
+    rivals: set[int] = field(default_factory=set)  # the sites of counts between which and a constant it had to choose
+    sizes_asked: int = Trait.SIZE_ASKED  # its traits of that, from the steps in which sizes were watched
 
 
 class Meanings:
     def __init__(self) -> None:
         self._memories: dict[Hashable, _Memory] = {}
+        self.counting_sites: set[int] = set()  # of the numbers that go with a count
 
     def is_known(self, key: Hashable) -> bool:
         return key in self._memories
 
     def may_go_with(self, keys: Iterable[Hashable], site: int) -> bool:
-        return any(key not in self._memories or site not in self._memories[key].ruled_out for key in keys)
-
-    def counting_sites(self) -> set[int]:
-        return {key[0] for key, memory in self._memories.items() if memory.fit}  # type: ignore[index]
+        forms = {(site, power) for power in _POWERS}
+        return any(key not in self._memories or not forms <= self._memories[key].ruled_out for key in keys)
 
     def resolve(
-        self,
-        key: Hashable,
-        entry: Entry,
-        values: Sequence[float | None],
-        accounts: Sequence[Account],
-        rank: int,
+        self, key: Hashable, entry: Entry, values: Sequence[float | None], accounts: Sequence[Account], rank: int
     ) -> Value:
         """`values` has None for a rank that lacks the number, and NaN for one that has not read it."""
         memory, mine = self._memories.setdefault(key, _Memory()), values[rank]
         seen = {n: value for n, value in enumerate(values) if value is not None and not math.isnan(value)}
         if not seen:
             return _by_memory(memory, accounts, rank)
-        if entry.traits & Trait.SIZES_UNWATCHED.value:
+        if entry.traits & Trait.SIZES_UNWATCHED:
             entry = entry._replace(traits=entry.traits | memory.sizes_asked)
         else:
-            memory.sizes_asked = entry.traits & (Trait.SIZE_ASKED | Trait.SIZE_ASKED_HERE).value
-        first = next(iter(seen.values()))
-        is_equal = all(_close(value, first) for value in seen.values())
-        if is_equal and (not first or math.isinf(first)):
-            return Value()
-        fits = _fits(seen, accounts, rank, memory, _POWERS[:2] if is_equal else _POWERS)
+            memory.sizes_asked = entry.traits & (Trait.SIZE_ASKED | Trait.SIZE_ASKED_HERE)
+        fits = _fits(seen, accounts, rank, memory)
         is_own_data = not any(account.facts & Fact.IS_CERTAIN for account in accounts)
         if is_own_data and entry.traits & Trait.SCALES_A_SUM and entry.traits & Trait.DIVIDES:
-            whole = sum(
-                seen.values()
-            )  # nothing can be measured of such data. What divides a sum is its count
-            if len(seen) < len(accounts) and any(fit.site == ROWS and fit.is_exact for fit in fits):
+            whole = sum(seen.values())  # nothing can be measured of such data. What divides a sum is its count
+            if any(fit.site == ROWS and fit.is_exact for fit in fits):
                 whole *= len(accounts) / len(seen)
             return Value(whole, whole / mine if mine else 1)
-        if is_equal and not memory.varies:
-            fit = _among_equals(entry, first, fits, accounts, next(iter(seen)))
-            was_assumed, memory.was_assumed = (
-                memory.was_assumed,
-                any(not _close(f.value, first) for f in fits),
-            )
-        else:
-            fit = _among_counts(entry, fits, list(seen.values()), accounts, is_own_data or is_equal)
-            was_assumed, memory.was_assumed, memory.varies = memory.was_assumed, False, True
-        if (
-            was_assumed
-            and not memory.was_assumed
-            and (fit is None) != (memory.fit is None)
-            and not is_own_data
-        ):
-            taken, truth = ("a count", "a constant") if memory.fit else ("a constant", "a count")
-            why = f"a number was taken for {taken} while the ranks' shares were equal, and it is {truth}. Earlier steps were off"
-            raise Own(entry.site, why, [_TOTAL_OF_COUNT]).error()
-        memory.fit = fit
+        fit = _choose(memory, entry, fits, seen, accounts, is_own_data)
         if fit is None:
             return Value()
+        self.counting_sites.add(entry.site.key)
         if mine is None or math.isnan(mine):
             return Value(fit.value, (fit.whole / fit.local) ** fit.power if fit.local else 1)
         return Value(fit.value, fit.value / mine if mine else 1)
+
+
+def _choose(
+    memory: _Memory, entry: Entry, fits: list[_Fit], seen: dict[int, float], accounts: Sequence[Account], is_own_data: bool
+) -> _Fit | None:
+    first = next(iter(seen.values()))
+    is_equal = all(_close(value, first) for value in seen.values())
+    rivals = [fit for fit in fits if not _close(fit.value, first)]
+    if is_equal and fits and not rivals:
+        return None  # every meaning gives the same value, so this step shows nothing
+    if is_equal and not memory.varies:
+        # It keeps the meaning that it was given, whatever it equals by chance later on.
+        open_rivals = [fit for fit in rivals if memory.fit or fit.site not in memory.rivals]
+        fit, is_assumed = _among_equals(entry, first, open_rivals, accounts, list(seen)), bool(rivals)
+    else:
+        fit = _among_counts(entry, fits, list(seen.values()), accounts, is_own_data or is_equal)
+        is_assumed, memory.varies = False, True
+    if memory.fit is None:
+        was_wrong = fit is not None and not is_assumed and fit.site in memory.rivals
+    else:
+        was_wrong = fit is None and (memory.fit.site, memory.fit.power) in memory.ruled_out
+    if memory.rivals and was_wrong and not is_own_data:
+        taken, truth = ("a count", "a constant") if memory.fit else ("a constant", "a count")
+        why = f"a number was taken for {taken} while the shares were equal, and it is {truth}. Earlier steps were off"
+        raise Own(entry.site, why, [_TOTAL_OF_COUNT]).error()
+    if fit or fits or was_wrong:
+        memory.fit = fit
+        memory.rivals = memory.rivals | {each.site for each in rivals} if is_assumed else set()
+    return fit
 
 
 def _close(one: float, other: float) -> bool:
@@ -134,36 +131,42 @@ def _whole(name: tuple[int, int], accounts: Sequence[Account]) -> float:
     if name[0] != ROWS:
         return sum(count.weight for count in counts)
     # Data that the script has divided itself has no whole batch.
-    return max(count.weight for count in counts) or sum(count.local for count in counts) * len(
-        accounts
-    ) / len(counts)
+    return max(count.weight for count in counts) or sum(c.local for c in counts) * len(accounts) / len(counts)
 
 
-def _fits(
-    seen: dict[int, float], accounts: Sequence[Account], rank: int, memory: _Memory, powers: Sequence[float]
-) -> list[_Fit]:
-    fits, tried = [], set()
+def _fits(seen: dict[int, float], accounts: Sequence[Account], rank: int, memory: _Memory) -> list[_Fit]:
+    """The counts that the number goes with. Those that it does not are ruled out for good."""
+    if not any(seen.values()) or not all(map(math.isfinite, seen.values())):
+        return []
+    fits, tried, empty = [], set(), set()
     for name in dict.fromkeys(name for account in accounts for name in account.counts):
-        if name[0] in memory.ruled_out or not (whole := _whole(name, accounts)) > 0:
+        site = name[0]
+        if not (powers := [power for power in _POWERS if (site, power) not in memory.ruled_out]):
             continue
         counts = [account.counts[name].local if name in account.counts else 0 for account in accounts]
         pairs = [(value, counts[n]) for n, value in seen.items() if counts[n] > 0]
-        tried.add(name[0])
         # With a count of 0 the number is whatever guards the division, as in max(n, 1).
-        if not pairs or any(value > 1 for n, value in seen.items() if not counts[n]):
+        are_guards = all(0 <= value <= 1 for n, value in seen.items() if counts[n] <= 0)
+        if are_guards and not (pairs and _whole(name, accounts) > 0):
+            empty.add(site)
             continue
-        value, count = pairs[0]
-        forms = [(power, value / count**power, 0.0) for power in powers]
-        if 0 < value - count <= _EPSILON:
-            forms = [(1, 1, value - count)]
-        for power, ratio, shift in forms:
-            is_guarded = len(pairs) < len(seen)
-            if all(_close(v, ratio * c**power + shift) for v, c in pairs) and (
-                len(pairs) > 1 or not is_guarded or _close(ratio, round(ratio))
-            ):
-                fits.append(_Fit(name[0], power, ratio, shift, counts[rank], whole))
-    memory.ruled_out |= tried - {fit.site for fit in fits}
+        tried.update((site, power) for power in powers)
+        for power, ratio, shift in _forms(pairs, powers) if are_guards else ():
+            # A single pair fits any form, so beside guards it must be a whole multiple.
+            if len(pairs) > 1 or len(seen) == 1 or (power == 1 and _close(ratio, round(ratio))):
+                fits.append(_Fit(site, power, ratio, shift, counts[rank], _whole(name, accounts)))
+    fitting = {(fit.site, fit.power) for fit in fits}
+    memory.ruled_out |= {form for form in tried - fitting if form[0] not in empty}
     return fits
+
+
+def _forms(pairs: list[tuple[float, float]], powers: list[float]) -> list[tuple[float, float, float]]:
+    """Each power, ratio and shift that turns all these counts into their numbers."""
+    value, count = pairs[0]
+    forms = [(power, value / count**power, 0.0) for power in powers]
+    if 1 in powers and 0 < value - count <= _EPSILON:
+        forms = [(1, 1, value - count)]
+    return [(p, ratio, shift) for p, ratio, shift in forms if all(_close(v, ratio * c**p + shift) for v, c in pairs)]
 
 
 def _by_memory(memory: _Memory, accounts: Sequence[Account], rank: int) -> Value:
@@ -177,59 +180,55 @@ def _among_counts(
     entry: Entry, fits: list[_Fit], values: list[float], accounts: Sequence[Account], is_excused: bool
 ) -> _Fit | None:
     """The number is no constant. None leaves each rank its own value."""
-    fits = (
-        [fit for fit in fits if fit.is_exact]
-        or [fit for fit in fits if fit.site == ROWS and abs(fit.power) == 1]
-        or fits
-    )
-    if fits and all(_close(fit.value, fits[0].value) for fit in fits if abs(fit.power) == abs(fits[0].power)):
+    exact = [fit for fit in fits if fit.is_exact]
+    fits = exact or [fit for fit in fits if fit.site == ROWS and abs(fit.power) == 1] or fits
+    if fits and (exact or all(_close(fit.value, fits[0].value) for fit in fits if fit.power == fits[0].power)):
         return fits[0]
-    is_random = (
-        all(account.facts & Fact.IS_RANDOM for account in accounts) and not entry.traits & Trait.AFTER_READ
-    )
+    is_random = all(account.facts & Fact.IS_RANDOM for account in accounts) and not entry.traits & Trait.AFTER_READ
     if is_excused or is_random or entry.traits & Trait.MAY_BE_OWN:
         return None
     shown = ", ".join(f"{value:.4g}" for value in values[:4])
-    raise Own(
-        entry.site,
-        f"a number differs between the ranks ({shown}), and is no count of their samples",
-        [_TOTAL_OF_COUNT, PER_RANK],
-    ).error()
+    why = f"a number differs between the ranks ({shown}), and is no count of their samples"
+    raise Own(entry.site, why, [_TOTAL_OF_COUNT, PER_RANK]).error()
 
 
 def _among_equals(
-    entry: Entry, value: float, fits: list[_Fit], accounts: Sequence[Account], rank: int
+    entry: Entry, value: float, fits: list[_Fit], accounts: Sequence[Account], ranks: list[int]
 ) -> _Fit | None:
     """The number is equal on all ranks, and so are the counts that it fits. None takes it for a constant.
 
-    This is the only place where a value must speak for itself: a sum that is divided by just its count is a mean.
+    Nothing can be measured here. A sum that is divided by just its count is a mean, and any other multiple of the rows
+    stops the job, unless the script has not asked for a size at all.
     """
-    traits, rows = entry.traits, accounts[rank].rows
-    fits = [fit for fit in fits if not _close(fit.value, value)]
-    if not traits & (Trait.SIZE_ASKED | Trait.AFTER_READ):
+    traits, account = entry.traits, accounts[ranks[0]]
+    if not fits or not traits & (Trait.SIZE_ASKED | Trait.AFTER_READ):
         return None
-    exact = [fit for fit in fits if fit.is_exact]
-    goes_with_rows = any(fit.site == ROWS for fit in fits) and traits & Trait.SIZE_ASKED
-    is_in_doubt = False
     if traits & Trait.SCALES_A_SUM and traits & Trait.DIVIDES:
-        if fit := next((fit for fit in exact if fit.power == 1), None):
-            return fit
-        is_in_doubt = bool(goes_with_rows) and value % rows == 0 and value not in accounts[rank].loader_sizes
-    elif traits & Trait.SCALES_A_SUM:
-        is_in_doubt = bool(goes_with_rows) and value != 1 and any(_close(value * rows, k) for k in (1, 0.5))
-        if is_in_doubt and not accounts[rank].facts & Fact.IS_CERTAIN:
-            return next(fit for fit in fits if fit.site == ROWS and fit.power == -1)
-    elif traits & Trait.MULTIPLIES and traits & Trait.IS_INT and accounts[rank].facts & Fact.IS_CERTAIN:
-        is_in_doubt = (
-            bool(goes_with_rows) and value == rows and (rows > 1 or bool(traits & Trait.SIZE_ASKED_HERE))
-        )
-    if is_in_doubt:
-        why = f"{value:g} may be a constant or come from len(x), and the ranks' shares are equal, so they cannot tell"
-        cure = (
-            "a tensor of one element in place of a constant" if traits & Trait.SCALES_A_SUM else _AS_A_FLOAT
-        )
-        raise Own(entry.site, why, [_TOTAL_OF_COUNT, cure]).error()
-    return None
+        exact = next((fit for fit in fits if fit.is_exact and fit.power == 1), None)
+        if exact:
+            return exact
+    of_rows = {fit.power: fit for fit in fits if fit.site == ROWS}
+    # A term that only one rank has so far is no reason to stop. Its number is checked once others have it too.
+    if not of_rows or not _may_come_from_rows(traits, value, account) or len(ranks) < min(len(accounts), 2):
+        return None
+    if not account.facts & Fact.IS_CERTAIN:
+        return of_rows.get(-1) if traits & Trait.SCALES_A_SUM else None  # DDP would average it
+    why = f"{value:g} may be a constant or come from len(x), and the ranks' shares are equal, so they cannot tell"
+    raise Own(entry.site, why, [_TOTAL_OF_COUNT, f"torch.tensor({value:g}) in place of a constant"]).error()
+
+
+def _may_come_from_rows(traits: int, value: float, account: Account) -> bool:
+    rows, is_asked_here = account.rows, bool(traits & Trait.SIZE_ASKED_HERE)
+    if traits & Trait.IS_TENSOR or not traits & Trait.SIZE_ASKED:
+        return False
+    if traits & Trait.SCALES_A_SUM and traits & Trait.DIVIDES:
+        is_loaders = value in account.loader_sizes and not (value == 2 * rows and is_asked_here)
+        return value % rows == 0 and not is_loaders
+    if traits & Trait.SCALES_A_SUM:
+        return value != 1 and any(_close(value * rows, numerator) for numerator in (1, 0.5))
+    # A mean is often divided by the steps of accumulation, which may equal the rows.
+    is_suspect = traits & (Trait.MULTIPLIES | Trait.SCALES_A_PENALTY) and traits & Trait.IS_INT
+    return bool(is_suspect) and value == rows and (rows > 1 or is_asked_here)
 
 
 def check_notes(accounts: Sequence[Account], following_tables: set[int]) -> None:

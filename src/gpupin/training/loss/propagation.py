@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpupin.rowwise import internals as trees
 from gpupin.rowwise import rules
-from gpupin.rowwise.layouts import MixedError, common
+from gpupin.rowwise.layouts import SQUEEZED, MixedError, common
 from gpupin.rowwise.operators import LIKE, Call, Operator, tensors_in
 from gpupin.training.loss import internals, rows, sites, tags, tail, writing
 from gpupin.training.loss.kinds import (
@@ -40,11 +40,20 @@ Kinds = dict[int, Kind]  # by the tensor's id
 def run_without_samples(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if operator.namespace == "c10d":
         return _run_collective(operator, args, kwargs, {})
+    if operator.name in ("mul", "div") and _scales_a_penalty(args):
+        return run(operator, args, kwargs, {})
     result = operator.overload(*args, **kwargs)
     if operator.is_random and isinstance(result, Tensor):
         step.drew_noise = True
         step.drew_a_number |= result.numel() == 1
     return result
+
+
+def _scales_a_penalty(args: Sequence[Any]) -> bool:
+    """A penalty on the weights has no samples, but it may be divided by `len(x)`."""
+    if len(args) != 2 or type(args[1]) not in (int, float) or not isinstance(args[0], Tensor):
+        return False
+    return args[0].requires_grad and args[0].numel() == 1 and torch.is_grad_enabled()
 
 
 def run(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], kinds: Kinds) -> Any:
@@ -112,6 +121,8 @@ class _Work:
         self.operator, self.arguments = operator, arguments
         self.tensors = tensors_in(arguments.values())
         self.kinds = kinds = _without_reduced(operator, arguments, kinds)
+        if not _follows_penalties(operator, self.tensors, kinds):
+            self.kinds = kinds = {key: kind for key, kind in kinds.items() if not _is_penalty(kind)}
         self.operands: tail.Operands | None = None
         self.result: Kind | None = None  # of all outputs, if it is known already
         try:
@@ -121,17 +132,19 @@ class _Work:
                 self.result = self._scaled_again(owns[0], args, kwargs) if is_scaled else self._own(owns[0])
             elif operator.name.startswith("_foreach") and kinds:
                 raise MixedError("works on a list of tensors, some of which are this rank's own")
-            elif self._is_in_tail():
+            elif self._is_in_tail() or (
+                not kinds and operator.name in ("mul", "div") and _scales_a_penalty(args)
+            ):
                 self.operands = tail.record(operator, args, kwargs, kinds)
             elif any(isinstance(kind, Meant) for kind in kinds.values()):
                 self.result = self._meant()
-            elif any(isinstance(kind, Node) for kind in kinds.values()):
+            elif any(isinstance(kind, Node) for kind in self.kinds.values()):
                 self.result = self._scaled(args)
         except MixedError as why:
             self.result = self._mixed(why)
 
     def results(self, outputs: list[Tensor], *, is_single: bool) -> Sequence[Kind | None]:
-        if not outputs or not self.kinds:
+        if not outputs or not (self.kinds or self.operands):
             return [None] * len(outputs)
         try:
             if self.operator.name == "div" and (self.operands or isinstance(self.result, (Scaled, Node))):
@@ -173,7 +186,20 @@ class _Work:
             getattr(kind, "is_assumed", isinstance(kind, Meant)) for kind in self.kinds.values()
         ):
             return self._meant()
+        if sources := self._single_samples():
+            return rows.derived(sources[0].layout.along(SQUEEZED), sources)
         return Own(sites.here(), f"`{self.operator.name.lstrip('_')}` {why}")
+
+    def _single_samples(self) -> list[Rows]:
+        """A rank with one sample cannot be sure of its dimension. It leaves the verdict to batches that have more."""
+        sources = [kind for kind in self.kinds.values() if isinstance(kind, Rows)]
+        if len(sources) < len(self.kinds) or any(
+            kind.is_relative or kind.layout.dim is None for kind in sources
+        ):
+            return []
+        shares = rows.joint_shares(sources)
+        have_more = step.has_had_several_rows or all(share.cut.total > share.size for share in shares)
+        return sources if have_more and len(shares) == 1 and all(share.rows == 1 for share in shares) else []
 
     def _own(self, own: Own) -> Kind:
         if thread.in_per_rank and (shares := self._shares()):
@@ -200,6 +226,11 @@ class _Work:
         if any(kind.layout.dim is not None for kind in sums):
             return False
         are_several = [kind.layout.owners.repeat and not kind.layout.owners.is_single for kind in sums]
+        if has_nodes and sums and not any(isinstance(kind, Node) and kind.share for kind in kinds.values()):
+            if self._ends_a_sum(sums, are_several):
+                return True
+            self.kinds = {key: kind for key, kind in kinds.items() if not _is_penalty(kind)}
+            return False
         if has_nodes:
             return name in _ADDS or all(are_several) or all(kind.is_summed for kind in sums)
         return bool(sums) and self._ends_a_sum(sums, are_several)
@@ -207,7 +238,7 @@ class _Work:
     def _ends_a_sum(self, sums: list[Rows], are_several: list[Any]) -> bool:
         """Whether these values of single samples, or sums of them in Python, are complete and get worked on."""
         name = self.operator.name
-        others = [tensor for tensor in self.tensors if id(tensor) not in self.kinds]
+        others = [tensor for tensor in self.tensors if not isinstance(self.kinds.get(id(tensor)), Rows)]
         if name in rows.KEEPS_FACTORS or (name in ("add", "sub") and len(sums) == 1 and not others):
             return False
         if name in ("mul", "div") and len(sums) == 1 and all(map(rows.is_number, others)):
@@ -296,6 +327,24 @@ class _Work:
             output.masked_fill_((divisor == 0) & output.isnan(), 0)
         elif not isinstance(divisor, Tensor) and divisor == 0:
             output.masked_fill_(output.isnan(), 0)
+
+
+def _is_penalty(kind: Kind) -> bool:
+    return isinstance(kind, Node) and kind.share is None
+
+
+def _follows_penalties(operator: Operator, tensors: list[Tensor], kinds: Kinds) -> bool:
+    """A scaled penalty is a node only on its way into a tail. Anywhere else it is a tensor like any other."""
+    if any(isinstance(kind, Node) and kind.share for kind in kinds.values()):
+        return True
+    has_rows = any(isinstance(kind, Rows) and kind.layout.dim is not None for kind in kinds.values())
+    is_arithmetic = operator.name in ("mul", "div", "add", "sub", "neg", "stack", "sum", "mean")
+    return (
+        is_arithmetic
+        and not has_rows
+        and all(isinstance(k, (Node, Rows)) for k in kinds.values())
+        and all(t.numel() <= 64 for t in tensors)
+    )
 
 
 def _without_reduced(operator: Operator, arguments: dict[str, Any], kinds: Kinds) -> Kinds:

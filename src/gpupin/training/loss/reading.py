@@ -130,7 +130,7 @@ class Loss:
             entries.append(entry)
             values.append(value)
         if step.lost_scales and self.parts:
-            counting = meanings.counting_sites()
+            counting = meanings.counting_sites
             for site in (
                 site
                 for site in step.lost_scales
@@ -147,7 +147,7 @@ class Loss:
             (self.objection, Fact.MUST_TELL),
         ):
             if holds:
-                facts |= fact.value
+                facts |= fact
         notes = frozenset().union(*(part.notes for part in self.parts if not part.is_assumed))
         last = max((entry.turn for entry in entries), default=0)
         sizes = tuple(size for share in self.shares for size in (share.cut.total, *share.loader_sizes))
@@ -165,11 +165,11 @@ class Loss:
         if isinstance(node, Same):
             return Entry(Role.SAME, node.site, turn), UNKNOWN
         assert isinstance(node, Part) and node.value is not None
-        traits = Trait.IN_PYTHON.value * node.is_added_in_python
-        traits |= Trait.COUNT_ON_DEVICE.value * isinstance(node.count, Tensor)
+        traits = Trait.IN_PYTHON * node.is_added_in_python
+        traits |= Trait.COUNT_ON_DEVICE * isinstance(node.count, Tensor)
         shape: tuple[int, ...] = ()
         if node in self.needs_total:
-            traits, shape = traits | Trait.NEEDS_TOTAL.value, tuple(node.value.shape)
+            traits, shape = traits | Trait.NEEDS_TOTAL, tuple(node.value.shape)
         if node.count is None or isinstance(node.count, Tensor):
             return Entry(
                 Role.SUM if node.count is None else Role.MEAN, node.site, turn, shape, traits
@@ -213,12 +213,14 @@ def _marked_scales(part: Part) -> Sequence[Number]:
 
 def _traits(number: Number) -> int:
     return sum(
-        trait.value
+        trait
         for holds, trait in (
             (number.power == 1, Trait.MULTIPLIES),
             (number.power == -1, Trait.DIVIDES),
             (number.scales_a_sum, Trait.SCALES_A_SUM),
             (isinstance(number.value, int), Trait.IS_INT),
+            (number.scales_a_penalty, Trait.SCALES_A_PENALTY),
+            (isinstance(number.value, Tensor), Trait.IS_TENSOR),
             (number.may_be_own, Trait.MAY_BE_OWN),
             (number.is_after_read, Trait.AFTER_READ),
             (number.sizes_asked > 0, Trait.SIZE_ASKED),

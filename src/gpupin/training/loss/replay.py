@@ -54,8 +54,8 @@ class _Column(NamedTuple):
     def ranks(self) -> list[int]:
         return [rank for rank, entry in enumerate(self.entries) if entry]
 
-    def has(self, trait: Trait) -> bool:
-        return any(entry and entry.traits & trait.value for entry in self.entries)
+    def has(self, trait: int) -> bool:
+        return any(entry and entry.traits & trait for entry in self.entries)
 
 
 class Replay:
@@ -78,8 +78,8 @@ class Replay:
                     self._keys.setdefault(name, next(keys))
         self._is_certain = self._holds(Fact.IS_CERTAIN)
 
-    def _holds(self, fact: Fact) -> bool:
-        return any(account.facts & fact.value for account in self._accounts)
+    def _holds(self, fact: int) -> bool:
+        return any(account.facts & fact for account in self._accounts)
 
     def starts(self) -> Starts:
         if self._holds(Fact.HAS_OWN_PIECES) or (self._holds(Fact.IS_NONLINEAR) and not self._is_certain):

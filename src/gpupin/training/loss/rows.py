@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpupin.rowwise import indexing, probing, reductions, rules
-from gpupin.rowwise.layouts import Layout, MixedError, Owners, among
+from gpupin.rowwise.layouts import SQUEEZED, Layout, MixedError, Owners, among
 from gpupin.rowwise.operators import LIKE, Call, tensors_in
 from gpupin.training.batch_shares import Share
 from gpupin.training.loss import sites, sizes
@@ -38,7 +38,8 @@ _EPSILON = 1e-5  # so small a number only guards a division
 
 _findings: dict[Any, list[probing.Finding]] = {}
 # What each site has been seen to do with several samples. A rank that has only one cannot always tell.
-_dims_after_reshape: dict[tuple[int, int | None, int], int | None] = {}
+_dims_after_reshape: dict[Any, set[int | None]] = {}
+_reduces_other_dims: set[tuple[int, str]] = set()
 _reduces_one_sample: set[int] = set()
 _counting_indices: set[int] = set()  # the sites whose index has been 0, 1, 2 and so on
 
@@ -80,7 +81,10 @@ def covers(samples: Iterable[int], shares: frozenset[Share]) -> bool:
 
 def number(value: float | Tensor, power: int = 0) -> Number:
     made = Number(sites.here(), value.detach().clone() if isinstance(value, Tensor) else value, power)
-    made.is_after_read, made.sizes_asked = step.has_read, sizes.asked()
+    if isinstance(value, Tensor) or value not in step.totals:
+        made.is_after_read, made.sizes_asked = step.has_read, sizes.asked()
+    else:
+        made.sizes_asked = 0
     return made
 
 
@@ -99,6 +103,9 @@ def kinds_after(call: Call, sources: list[Rows]) -> Sequence[Kind | None]:
         return [scaled]
     if name in ("add", "sub") and all(source.layout.dim is None for source in sources):
         return [_added(call, sources)]
+    if name in ("sum", "mean", "linalg_vector_norm") and sources[0].layout.dim is not None:
+        if kept := _within_one_sample(call, sources[0]):
+            return [kept]
     if reduction := reductions.over_samples(call):
         return _reduced(call, sources, reduction)
     layouts = _layouts(call, sources)
@@ -115,6 +122,19 @@ def kinds_after(call: Call, sources: list[Rows]) -> Sequence[Kind | None]:
     return [layout and derived(layout, sources, notes, **changes) for layout in layouts]
 
 
+def _within_one_sample(call: Call, source: Rows) -> Rows | None:
+    """A rank with one sample may have taken the wrong dimension for its samples. It goes by what it has seen before."""
+    key, layout = (sites.here().key, call.operator.name), source.layout
+    is_across = layout.dim in call.dims(call.batched[0][0])
+    if not layout.owners.is_single and not is_across:
+        _reduces_other_dims.add(key)
+    elif not layout.owners.is_single:
+        _reduces_other_dims.discard(key)
+    elif is_across and key in _reduces_other_dims and call.outputs[0].ndim:
+        return derived(layout.along(SQUEEZED), [source])
+    return None
+
+
 def _notes(call: Call) -> Notes:
     if call.operator.name in LIKE:
         return frozenset()
@@ -129,7 +149,7 @@ def _layouts(call: Call, sources: list[Rows]) -> Sequence[Layout | None]:
         return [_reshaped(call, before)]
     layouts = rules.layouts_after(call, _read_index)
     if layouts is None:
-        key = call.operator, tuple(value for value in call.arguments.values() if isinstance(value, bool))
+        key: Any = (call.operator,)
         if "dim" in call.arguments or call.operator.is_view:
             key += (repr([value for value in call.arguments.values() if isinstance(value, int)]),)
         return measured(key, call.operator.overload, (), call.arguments, call.batched, call.outputs)
@@ -150,12 +170,12 @@ def _layouts(call: Call, sources: list[Rows]) -> Sequence[Layout | None]:
 
 
 def _reshaped(call: Call, before: Layout) -> Layout | None:
-    key = sites.here().key, before.dim, call.outputs[0].ndim
-    if before.owners.is_single and key in _dims_after_reshape:
-        return before.along(_dims_after_reshape[key])
+    key = sites.here().key, call.batched[0][0].ndim, before.dim, call.outputs[0].ndim
+    if before.owners.is_single and len(seen := _dims_after_reshape.get(key, ())) == 1:
+        return before.along(*seen)
     (after,) = rules.layouts_after(call) or [None]
     if after and not before.owners.is_single and call.outputs[0].numel():
-        _dims_after_reshape[key] = after.dim
+        _dims_after_reshape.setdefault(key, set()).add(after.dim)
     return after
 
 
@@ -182,7 +202,8 @@ def measured(
 ) -> list[Layout | None]:
     """The layouts after a function that has no rule. It is probed once for each form of its arguments."""
     given = tensors_in((*args, *kwargs.values()))
-    key = key, tuple(t.ndim for t in given), tuple((t.ndim, layout.dim) for t, layout in batched)
+    options = tuple(value for value in (*args, *kwargs.values()) if isinstance(value, (bool, str)))
+    key = key, options, tuple(t.ndim for t in given), tuple((t.ndim, layout.dim) for t, layout in batched)
     if key not in _findings and (findings := probing.probe(function, args, kwargs, batched)):
         _findings[key] = findings
     if len(_findings.get(key, ())) != len(outputs):

@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from gpupin.training.loss import sites, tags
 from gpupin.training.loss.kinds import Rows
@@ -24,12 +25,14 @@ askers: set[CodeType | None] = (
 
 def asked() -> int:
     """0 if the script has not asked, 2 if the function that is running has, and else 1. It is -1 if nobody watched."""
-    if not (askers and _originals):
-        return 0 if _originals else -1
+    if not _originals:
+        return -1
     frame: Any = sys._getframe(1)
     while frame and not sites.is_scripts(frame.f_code.co_filename):
+        if frame.f_globals is vars(functional):
+            return 1  # some of torch's own losses divide a sum by the batch's size
         frame = frame.f_back
-    return 2 if frame and frame.f_code in askers else 1
+    return 2 if frame and frame.f_code in askers else bool(askers)
 
 
 def watch(on: bool) -> bool:

@@ -24,6 +24,7 @@ class Step:
         self.counts: dict[int, deque[tuple[float, bool]]] = {}
         self.carries_state = False  # rows of one batch have met those of the next
         self.wrote_in_place = False  # a tensor that had no kind has got one
+        self.has_had_several_rows = False  # some rank has, in a step that was taken
         self.allows_own_statistics = False  # BatchNorm may normalise by this rank's samples
         self.on_read: Callable[[Site, bool], None] = lambda _site, _is_sum: None
         self.begin()
@@ -33,6 +34,7 @@ class Step:
         self.events: deque[tuple[int, int]] = deque(maxlen=_KEPT_EVENTS)
         self.found_nothing = False  # a selection or a count was empty, for which a script may skip a term
         self.has_read = False
+        self.totals: set[float] = set()  # the numbers that total() has returned, which are the same on all ranks
         self.own_values: dict[float, Own] = {}  # what was read from tensors of that kind
         self.lost_scales: set[Site] = set()  # of numbers that scaled only a part of a sum in Python
         self.drew_a_number = self.drew_noise = False

@@ -107,8 +107,9 @@ def record(
 
 def _factors(name: str, left: Node, right: Node) -> tuple[Node, Node]:
     for one, other in (right, left), (left, right):
-        if isinstance(one, Number) and other.share and (name == "mul" or one is right):
+        if isinstance(one, Number) and not isinstance(other, Number) and (name == "mul" or one is right):
             one.power, one.scales_a_sum = 1 if name == "mul" else -1, other.is_sum
+            one.scales_a_penalty = other.share is None
     is_own_data = left.share is not None and left.share.is_own
     if (
         name == "div"

@@ -34,6 +34,7 @@ def write(target: Tensor, kind: Kind | None, earlier: Before) -> None:
     if kind is None:
         tags.forget(target)
         return
+    is_one_sample = isinstance(kind, Rows) and kind.layout.dim is None
     step.wrote_in_place |= earlier.kind is None
     if isinstance(kind, Rows) and isinstance(earlier.kind, Rows) and not tags.is_whole(target):
         base = internals.base_of(target)
@@ -49,7 +50,7 @@ def write(target: Tensor, kind: Kind | None, earlier: Before) -> None:
             return
         elif base is not target and isinstance(of_base, Rows):
             tags.label(base, rows.derived(of_base.layout, [of_base, kind]))
-    elif tags.is_whole(target) or internals.base_of(target) is target:
+    elif internals.base_of(target) is target or (tags.is_whole(target) and not is_one_sample):
         tags.give(
             target,
             Own(kind.site, kind.why) if isinstance(kind, Scaled) and not tags.is_whole(target) else kind,
