@@ -65,6 +65,17 @@ def test_a_job_in_the_foreground_names_its_failure_while_gpupin_is_away(host):
     assert (job.finish(), host.jobs()[0]["cause"]) == (3, "device-assert")
 
 
+def test_a_script_that_needs_more_of_gpupin_during_a_reinstall_waits_for_it(host):
+    package = host.with_own_installation()
+    script = host.script("""
+        import os, sys, threading
+        os.rename(sys.argv[1], "away")
+        threading.Timer(0.5, os.rename, ["away", sys.argv[1]]).start()
+        from gpupin import pin
+    """)
+    host.gpupin("run", "--time=1h", script, str(package))
+
+
 def test_a_job_that_lasts_loads_all_that_it_may_import(host):
     options = {"include_external_packages": True, "exclude_type_checking_imports": True, "cache_dir": None}
     graph = grimp.build_graph("gpupin", **options)
