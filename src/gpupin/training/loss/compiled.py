@@ -8,7 +8,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from gpupin.training.advice import warn_once
 from gpupin.training.loss import (
     entering,
     following,
@@ -142,7 +143,7 @@ class _Runner:
 
         def watch(node: fx.Node, result: Any) -> None:
             if node.name in self._handed_on:
-                handed_on[node.name] = list(kinds_in(result))
+                handed_on[node.name] = [(t, None if _is_penalty(t) else kind) for t, kind in kinds_in(result)]
             if (
                 node.name not in self._in_tail
                 and node.op not in ("placeholder", "output")
@@ -156,24 +157,24 @@ class _Runner:
         return results
 
     def cut(self, inputs: list[Any]) -> None:
-        """Find the tail in a rehearsal. If that fails, the graph is never compiled."""
-        self.body = None
-        with suppress(Exception):
+        """Find the tail in a rehearsal."""
+        try:
             _split_losses(self.whole)
             self._in_tail = _rehearse(self.whole, inputs)
-            nodes = list(self.whole.graph.nodes)
-            if not self._in_tail:
-                self.body = _copy(self.whole, nodes)
-                return
-            shared = [node for node in nodes if node.op == "placeholder" or internals.is_context_node(node)]
-            later = [node for node in nodes if node.name in self._in_tail or node.op == "output"]
-            sources = {source for node in later for source in node.all_input_nodes} - {*later, *shared}
-            handed_on = [node for node in nodes if node in sources]
-            self._handed_on = [node.name for node in handed_on]
-            self.tail = _copy(
-                self.whole, [node for node in nodes if node in shared or node in later], takes=handed_on
-            )
-            self.body = _copy(self.whole, [node for node in nodes if node not in later], gives=handed_on)
+        except Exception as error:
+            warn_once(f"a graph of torch.compile runs eagerly, because its loss cannot be told from the rest: {error!r}")
+            self.body = None
+            return
+        if not self._in_tail:
+            return
+        nodes = list(self.whole.graph.nodes)
+        shared = {node for node in nodes if node.op == "placeholder" or internals.is_context_node(node)}
+        later = {node for node in nodes if node.name in self._in_tail or node.op == "output"}
+        sources = {source for node in later for source in node.all_input_nodes} - later - shared
+        handed_on = [node for node in nodes if node in sources]
+        self._handed_on = [node.name for node in handed_on]
+        self.tail = _copy(self.whole, [node for node in nodes if node in shared or node in later], takes=handed_on)
+        self.body = _copy(self.whole, [node for node in nodes if node not in later], gives=handed_on)
 
 
 def _output(graph: fx.GraphModule) -> fx.Node:
@@ -181,7 +182,11 @@ def _output(graph: fx.GraphModule) -> fx.Node:
 
 
 def _is_of_tail(result: Any) -> bool:
-    return any(isinstance(kind, (Node, Scaled)) for _, kind in kinds_in(result))
+    return any(isinstance(kind, Scaled) or (isinstance(kind, Node) and kind.share) for _, kind in kinds_in(result))
+
+
+def _is_penalty(value: Any) -> bool:
+    return isinstance(value, Tensor) and isinstance(kind := tags.kind_of(value), Node) and not kind.share
 
 
 def _name_sites(graph: fx.GraphModule) -> None:
@@ -257,6 +262,7 @@ def _rehearse(graph: fx.GraphModule, inputs: list[Any]) -> set[str]:
     in_tail: set[str] = set()
     values: dict[fx.Node, Any] = {}
     read: list[tuple[Tensor, int]] = []
+    penalties: list[fx.Node] = []
 
     def watch(node: fx.Node, result: Any) -> None:
         values[node] = result if node.users else None
@@ -268,6 +274,8 @@ def _rehearse(graph: fx.GraphModule, inputs: list[Any]) -> set[str]:
             in_tail.add(node.name)
             earlier = [values[source] for source in sources if source.name not in in_tail]
             read.extend((tensor, internals.version(tensor)) for tensor, _ in kinds_in(earlier))
+        elif _is_penalty(result):
+            penalties.append(node)
         thread.needs_other_ranks = False
         for source in sources:
             if all(user in values for user in source.users):
@@ -277,6 +285,9 @@ def _rehearse(graph: fx.GraphModule, inputs: list[Any]) -> set[str]:
         _Interpreter(graph, watch).run(*map(_stand_in_for, inputs))
     if any(internals.version(tensor) != version for tensor, version in read):
         raise RuntimeError("the body would overwrite a tensor before the tail has read it")
+    for node in reversed(penalties):  # the numbers that scale them may be counts
+        if all(user.name in in_tail or user.op == "output" for user in node.users):
+            in_tail.add(node.name)
     return in_tail
 
 
@@ -299,7 +310,7 @@ def _rehearsal(graph: fx.GraphModule, inputs: list[Any]) -> Iterator[None]:
     devices = list({each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda})
     thread.is_rehearsing = True
     try:
-        with torch.random.fork_rng(devices), torch.no_grad(), propagation.step.set_aside():
+        with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()), propagation.step.set_aside():
             yield
     finally:
         thread.is_rehearsing = False

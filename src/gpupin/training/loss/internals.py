@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 
 from gpupin.boot.imports import when_imported
 from gpupin.boot.patching import around
@@ -40,14 +40,14 @@ def insert_mode(mode: Mode) -> None:
     """It goes beneath the script's own modes, which expect to find themselves on top, and above the simulator's."""
     above = []
     while (depth := _C._len_torch_dispatch_stack()) and not _is_gpupins(_C._get_dispatch_stack_at(depth - 1)):
-        above.append(_C._pop_torch_dispatch_stack(None))
+        above.append(_pop_mode())
     for each in (mode, *reversed(above)):
         _C._push_on_torch_dispatch_stack(each)
 
 
 def remove_mode(mode: Mode) -> None:
     above = []
-    while _C._len_torch_dispatch_stack() and (top := _C._pop_torch_dispatch_stack(None)) is not mode:
+    while _C._len_torch_dispatch_stack() and (top := _pop_mode()) is not mode:
         above.append(top)
     for each in reversed(above):
         _C._push_on_torch_dispatch_stack(each)

@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from gpupin.training.loss import sites, tags
+from gpupin.training.loss import internals, sites, tags
+from gpupin.training.loss.internals import set_compiler_callback
 from gpupin.training.loss.kinds import Rows
 from gpupin.training.loss.step import thread
 
@@ -58,13 +59,23 @@ def unwatched() -> Iterator[None]:
 
 def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
     def ask(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_code
-        if thread.is_followed and caller not in askers and sites.is_scripts(caller.co_filename):
-            kind = tags.kind_of(tensor)
-            if isinstance(kind, Rows) and kind.layout.dim is not None:
-                dims = [dim % tensor.ndim for dim in (*args, *kwargs.values()) if isinstance(dim, int)]
-                if not dims or kind.layout.dim in dims:
-                    askers.add(caller)
-        return original(tensor, *args, **kwargs)
+        callback = set_compiler_callback(None)
+        try:
+            if thread.is_followed:
+                _note(sys._getframe(1).f_code, tensor, (*args, *kwargs.values()))
+            return original(tensor, *args, **kwargs)
+        finally:
+            set_compiler_callback(callback)
 
+    internals.never_compile(ask)
     return ask
+
+
+def _note(caller: CodeType, tensor: Tensor, dims: tuple[Any, ...]) -> None:
+    if caller in askers or not sites.is_scripts(caller.co_filename):
+        return
+    kind = tags.kind_of(tensor)
+    if isinstance(kind, Rows) and kind.layout.dim is not None:
+        others = [dim for dim in dims if isinstance(dim, int) and dim % max(tensor.ndim, 1) != kind.layout.dim]
+        if not others:
+            askers.add(caller)
