@@ -116,7 +116,12 @@ def compare(make, job, backend):
 
     torch._dynamo.reset()
     try:
-        together = train(make, job, lambda f, **options: torch.compile(f, backend=counting, **options), lambda: runs.append(False))
+        together = train(
+            make,
+            job,
+            lambda f, **options: torch.compile(f, backend=counting, **options),
+            lambda: runs.append(False),
+        )
     except gpupin.GpupinError as error:
         return {"stopped": str(error)}
     alone = train(make, None, lambda f, **_: f)

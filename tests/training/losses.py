@@ -100,7 +100,9 @@ class Kernel(torch.autograd.Function):
     def forward(context, x, mixes):
         context.save_for_backward(x)
         rows = [[value**2 for value in row] for row in x.tolist()]
-        return x.new_tensor([[a + b for a, b in zip(row, rows[0], strict=True)] for row in rows] if mixes else rows)
+        return x.new_tensor(
+            [[a + b for a, b in zip(row, rows[0], strict=True)] for row in rows] if mixes else rows
+        )
 
     @staticmethod
     def backward(context, gradient):
@@ -336,14 +338,20 @@ EXACT = {
     "a ratio of Python's sums": lambda b: sum((b.errors * b.mask).sum(1)) / sum(b.mask.sum(1)),
     "samples added to a mean": added_to_a_mean,
     "samples written into a vector": samples_written_into_a_vector,
-    "samples with no label left out": lambda b: torch.stack(
-        [e[m].mean() for e, m in zip(b.errors, b.mask & (b.y > 0), strict=True) if m.any()] or [b.logits.sum() * 0]
-    ).sum() * 0.1,
-    "a forward in chunks": lambda b: torch.cat([b.model(x) for x in b.x.flatten(0, 1).split(7)]).square().mean(),
+    "samples with no label left out": lambda b: (
+        torch.stack(
+            [e[m].mean() for e, m in zip(b.errors, b.mask & (b.y > 0), strict=True) if m.any()]
+            or [b.logits.sum() * 0]
+        ).sum()
+        * 0.1
+    ),
+    "a forward in chunks": lambda b: (
+        torch.cat([b.model(x) for x in b.x.flatten(0, 1).split(7)]).square().mean()
+    ),
     "two views joined and cut": lambda b: F.mse_loss(*b.model(torch.cat([b.x, b.x.flip(1)])).chunk(2)),
-    "labels picked with arange": lambda b: -b.logits[:, 0].log_softmax(1)[
-        torch.arange(len(b.x), device=b.x.device), b.labels[:, 0]
-    ].mean(),
+    "labels picked with arange": lambda b: (
+        -b.logits[:, 0].log_softmax(1)[torch.arange(len(b.x), device=b.x.device), b.labels[:, 0]].mean()
+    ),
     "a squeezed batch": lambda b: F.mse_loss(b.value[:, :1].squeeze(), b.y[:, :1].squeeze()),
     "levels that some ranks skip": levels_that_some_ranks_skip,
     "root": lambda b: b.mse().sqrt(),
@@ -396,9 +404,15 @@ STOPPED = {
     "the rows inside each sample": (lambda b: (b.value / len(b.x)).tanh().mean(), "how many samples"),
     "a maximum that was read": (lambda b: (b.errors / b.errors.max().item()).mean(), "`max`"),
     "a mean that was read": (lambda b: b.mse() * b.ce().item(), "differs between the ranks"),
-    "a branch on the rank's loss": (lambda b: b.mse() + (b.ce() if b.y[0, 0].item() == b.first else 0), "has this term"),
+    "a branch on the rank's loss": (
+        lambda b: b.mse() + (b.ce() if b.y[0, 0].item() == b.first else 0),
+        "has this term",
+    ),
     "a kernel that mixes": (lambda b: Kernel.apply(b.value, True).square().mean(), "cannot be seen mixes"),
-    "each weight by the rows": (lambda b: b.ce() + (b.model.head.weight.square() / len(b.x)).sum(), "outside torch"),
+    "each weight by the rows": (
+        lambda b: b.ce() + (b.model.head.weight.square() / len(b.x)).sum(),
+        "outside torch",
+    ),
     "an inner step": (inner_step, "torch.autograd.grad"),
     "the script's own all-reduce": (by_the_mean_count, "reduces over the ranks itself"),
 }
@@ -442,7 +456,9 @@ def fault_of_stopped(loss_of, words, job):
     try:
         train(lambda batch: steps.append(None) or loss_of(batch), job, 24, 1)
     except gpupin.GpupinError as error:
-        is_right = len(steps) == 1 and words in error.summary and "losses.py:" in error.evidence[0] and error.fixes
+        is_right = (
+            len(steps) == 1 and words in error.summary and "losses.py:" in error.evidence[0] and error.fixes
+        )
         return None if is_right else f"in step {len(steps)}: {error}"
     return "it went on"
 

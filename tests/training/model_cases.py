@@ -77,7 +77,9 @@ def batch_norm_on_fixed_noise_on_one_rank(s):
 
 @case
 def other_norms(s):
-    norms = nn.Sequential(nn.GroupNorm(2, 2), nn.InstanceNorm1d(2, affine=True), nn.LayerNorm(4), nn.Flatten())
+    norms = nn.Sequential(
+        nn.GroupNorm(2, 2), nn.InstanceNorm1d(2, affine=True), nn.LayerNorm(4), nn.Flatten()
+    )
     return run(
         s,
         Net(norms=norms),
@@ -178,7 +180,10 @@ def a_transformer_over_padded_sequences(s):
 def graphs_that_are_joined_into_one(s):
     def collate(graphs):
         starts = torch.tensor([0, *map(len, graphs)]).cumsum(0)
-        edges = [torch.stack([torch.arange(len(g)), torch.arange(len(g)).roll(1)]) + at for g, at in zip(graphs, starts, strict=False)]
+        edges = [
+            torch.stack([torch.arange(len(g)), torch.arange(len(g)).roll(1)]) + at
+            for g, at in zip(graphs, starts, strict=False)
+        ]
         owners = torch.cat([torch.full((len(graph),), number) for number, graph in enumerate(graphs)])
         return torch.cat(graphs), torch.cat(edges, 1), owners, torch.stack([graph.sum() for graph in graphs])
 
@@ -215,7 +220,9 @@ def one_row_each_and_a_sum_by_a_constant(s):
 
 @case
 def one_row_each_and_a_sum_in_python(s):
-    return one_row_each(s, lambda m, x, y: sum(F.mse_loss(a, b) for a, b in zip(m(x), y, strict=True)) / len(x))
+    return one_row_each(
+        s, lambda m, x, y: sum(F.mse_loss(a, b) for a, b in zip(m(x), y, strict=True)) / len(x)
+    )
 
 
 # Modules that are trusted after their first calls
@@ -240,14 +247,24 @@ def a_loss_that_a_module_keeps_as_an_attribute(s):
 def features_that_a_hook_collects(s):
     model, features = Net(), []
     model.a.register_forward_hook(lambda _module, _inputs, output: features.append(output))
-    return run(s, model, lambda: loader(s, 7 * 20, 7), lambda m, x, y: m(x).mean() + 0.01 * features.pop().abs().sum(), 1)
+    return run(
+        s,
+        model,
+        lambda: loader(s, 7 * 20, 7),
+        lambda m, x, y: m(x).mean() + 0.01 * features.pop().abs().sum(),
+        1,
+    )
 
 
 @case
 def a_guard_against_nan(s):
     def loss(m, x, y):
         labels = torch.where(y[:, 0] > 0.8, 1, -100)
-        value = F.cross_entropy(m(x), labels) + m(x)[labels > 0].mean() + (m(x)[:, 0] * (labels > 0)).sum() / (labels > 0).sum()
+        value = (
+            F.cross_entropy(m(x), labels)
+            + m(x)[labels > 0].mean()
+            + (m(x)[:, 0] * (labels > 0)).sum() / (labels > 0).sum()
+        )
         assert math.isfinite(value.item())
         return value
 

@@ -35,7 +35,10 @@ def test_every_loss(tmp_path, libraries, losses, place):
     )
     job = Host(tmp_path, libraries).start("launch", *options, HERE / "losses.py")
     assert job.wait() == 0, job.err
-    assert json.loads(job.out.splitlines()[-1]) == {"tried": len(losses.EXACT) + len(losses.STOPPED), "faults": {}}
+    assert json.loads(job.out.splitlines()[-1]) == {
+        "tried": len(losses.EXACT) + len(losses.STOPPED),
+        "faults": {},
+    }
     assert "gpupin: the" not in job.err
 
 
@@ -63,7 +66,9 @@ def test_with_one_row_for_each_rank_a_number_in_doubt_stops(losses):
     for name in ("sum by the rows", "soft labels", "kl_div batchmean", "penalty by a total", "Dice"):
         assert losses.fault_of_exact(losses.EXACT[name], job, 9, 1, 2) is None
     for name in ("mean times the rows", "sum by twice the rows", "a penalty by the rows"):
-        assert "may be a constant or come from len(x)" in losses.fault_of_exact(losses.EXACT[name], job, 9, 1, 2)
+        assert "may be a constant or come from len(x)" in losses.fault_of_exact(
+            losses.EXACT[name], job, 9, 1, 2
+        )
 
 
 @pytest.mark.gpus(3, ranks=3, strict=True)

@@ -144,9 +144,7 @@ class Team:
             return self._unmatched(loss)
         if point is SyncPoint.BACKWARD and self.check_is_due and not lockstep.idle:
             self.inventory.check_weights()
-        self._batches.note_backward(
-            carries_state=any(each.facts & Fact.CARRIES_STATE for each in accounts)
-        )
+        self._batches.note_backward(carries_state=any(each.facts & Fact.CARRIES_STATE for each in accounts))
         if any(account.notes for account in accounts):
             numbers.check_notes(accounts, self._following_tables)
         if loss.outputs and not has_totals:

@@ -162,7 +162,9 @@ class _Runner:
             _split_losses(self.whole)
             self._in_tail = _rehearse(self.whole, inputs)
         except Exception as error:
-            warn_once(f"a graph of torch.compile runs eagerly, because its loss cannot be told from the rest: {error!r}")
+            warn_once(
+                f"a graph of torch.compile runs eagerly, because its loss cannot be told from the rest: {error!r}"
+            )
             self.body = None
             return
         if not self._in_tail:
@@ -173,7 +175,9 @@ class _Runner:
         sources = {source for node in later for source in node.all_input_nodes} - later - shared
         handed_on = [node for node in nodes if node in sources]
         self._handed_on = [node.name for node in handed_on]
-        self.tail = _copy(self.whole, [node for node in nodes if node in shared or node in later], takes=handed_on)
+        self.tail = _copy(
+            self.whole, [node for node in nodes if node in shared or node in later], takes=handed_on
+        )
         self.body = _copy(self.whole, [node for node in nodes if node not in later], gives=handed_on)
 
 
@@ -182,7 +186,9 @@ def _output(graph: fx.GraphModule) -> fx.Node:
 
 
 def _is_of_tail(result: Any) -> bool:
-    return any(isinstance(kind, Scaled) or (isinstance(kind, Node) and kind.share) for _, kind in kinds_in(result))
+    return any(
+        isinstance(kind, Scaled) or (isinstance(kind, Node) and kind.share) for _, kind in kinds_in(result)
+    )
 
 
 def _is_penalty(value: Any) -> bool:
@@ -310,7 +316,11 @@ def _rehearsal(graph: fx.GraphModule, inputs: list[Any]) -> Iterator[None]:
     devices = list({each.device for each in inputs if isinstance(each, Tensor) and each.is_cuda})
     thread.is_rehearsing = True
     try:
-        with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()), propagation.step.set_aside():
+        with (
+            torch.random.fork_rng(devices),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            propagation.step.set_aside(),
+        ):
             yield
     finally:
         thread.is_rehearsing = False

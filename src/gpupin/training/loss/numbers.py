@@ -49,7 +49,9 @@ class _Memory:
     ruled_out: set[tuple[int, float]] = field(default_factory=set)  # the sites of counts, each with a power
     varies: bool = False  # it has differed between the ranks
     fit: _Fit | None = None  # the last one
-    rivals: set[int] = field(default_factory=set)  # the sites of counts between which and a constant it had to choose
+    rivals: set[int] = field(
+        default_factory=set
+    )  # the sites of counts between which and a constant it had to choose
     sizes_asked: int = Trait.SIZE_ASKED  # its traits of that, from the steps in which sizes were watched
 
 
@@ -66,7 +68,12 @@ class Meanings:
         return any(key not in self._memories or not forms <= self._memories[key].ruled_out for key in keys)
 
     def resolve(
-        self, key: Hashable, entry: Entry, values: Sequence[float | None], accounts: Sequence[Account], rank: int
+        self,
+        key: Hashable,
+        entry: Entry,
+        values: Sequence[float | None],
+        accounts: Sequence[Account],
+        rank: int,
     ) -> Value:
         """`values` has None for a rank that lacks the number, and NaN for one that has not read it."""
         memory, mine = self._memories.setdefault(key, _Memory()), values[rank]
@@ -80,7 +87,9 @@ class Meanings:
         fits = _fits(seen, accounts, rank, memory)
         is_own_data = not any(account.facts & Fact.IS_CERTAIN for account in accounts)
         if is_own_data and entry.traits & Trait.SCALES_A_SUM and entry.traits & Trait.DIVIDES:
-            whole = sum(seen.values())  # nothing can be measured of such data. What divides a sum is its count
+            whole = sum(
+                seen.values()
+            )  # nothing can be measured of such data. What divides a sum is its count
             if any(fit.site == ROWS and fit.is_exact for fit in fits):
                 whole *= len(accounts) / len(seen)
             return Value(whole, whole / mine if mine else 1)
@@ -94,7 +103,12 @@ class Meanings:
 
 
 def _choose(
-    memory: _Memory, entry: Entry, fits: list[_Fit], seen: dict[int, float], accounts: Sequence[Account], is_own_data: bool
+    memory: _Memory,
+    entry: Entry,
+    fits: list[_Fit],
+    seen: dict[int, float],
+    accounts: Sequence[Account],
+    is_own_data: bool,
 ) -> _Fit | None:
     first = next(iter(seen.values()))
     is_equal = all(_close(value, first) for value in seen.values())
@@ -166,7 +180,11 @@ def _forms(pairs: list[tuple[float, float]], powers: list[float]) -> list[tuple[
     forms = [(power, value / count**power, 0.0) for power in powers]
     if 1 in powers and 0 < value - count <= _EPSILON:
         forms = [(1, 1, value - count)]
-    return [(p, ratio, shift) for p, ratio, shift in forms if all(_close(v, ratio * c**p + shift) for v, c in pairs)]
+    return [
+        (p, ratio, shift)
+        for p, ratio, shift in forms
+        if all(_close(v, ratio * c**p + shift) for v, c in pairs)
+    ]
 
 
 def _by_memory(memory: _Memory, accounts: Sequence[Account], rank: int) -> Value:
@@ -182,9 +200,13 @@ def _among_counts(
     """The number is no constant. None leaves each rank its own value."""
     exact = [fit for fit in fits if fit.is_exact]
     fits = exact or [fit for fit in fits if fit.site == ROWS and abs(fit.power) == 1] or fits
-    if fits and (exact or all(_close(fit.value, fits[0].value) for fit in fits if fit.power == fits[0].power)):
+    if fits and (
+        exact or all(_close(fit.value, fits[0].value) for fit in fits if fit.power == fits[0].power)
+    ):
         return fits[0]
-    is_random = all(account.facts & Fact.IS_RANDOM for account in accounts) and not entry.traits & Trait.AFTER_READ
+    is_random = (
+        all(account.facts & Fact.IS_RANDOM for account in accounts) and not entry.traits & Trait.AFTER_READ
+    )
     if is_excused or is_random or entry.traits & Trait.MAY_BE_OWN:
         return None
     shown = ", ".join(f"{value:.4g}" for value in values[:4])

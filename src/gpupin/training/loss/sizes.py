@@ -76,6 +76,8 @@ def _note(caller: CodeType, tensor: Tensor, dims: tuple[Any, ...]) -> None:
         return
     kind = tags.kind_of(tensor)
     if isinstance(kind, Rows) and kind.layout.dim is not None:
-        others = [dim for dim in dims if isinstance(dim, int) and dim % max(tensor.ndim, 1) != kind.layout.dim]
+        others = [
+            dim for dim in dims if isinstance(dim, int) and dim % max(tensor.ndim, 1) != kind.layout.dim
+        ]
         if not others:
             askers.add(caller)
