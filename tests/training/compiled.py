@@ -106,7 +106,7 @@ def compare(make, job, backend):
     runs = []  # for each step, whether compiled code ran
 
     def counting(graph, inputs):
-        compiled = torch._dynamo.lookup_backend(backend)(graph, inputs)
+        compiled = torch._dynamo.backends.registry.lookup_backend(backend)(graph, inputs)
 
         def run(*args):
             runs[-1] = True

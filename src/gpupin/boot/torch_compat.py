@@ -470,33 +470,6 @@ def next_node_number() -> int:
     return int(_torch()._C._autograd._get_sequence_nr())
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
-
-
-def node_operation(node: Any) -> str:
-    """`Mean` for torch's own MeanBackward1, where the number tells overloads apart. Other nodes keep their names."""
-    name = type(node).__name__
-    return name.rpartition("Backward")[0] or name if name[-1].isdigit() else name
-
-
-def is_custom_node(node: Any) -> bool:
-    """Whether it is of an autograd.Function, as all of a compiled graph is."""
-    return isinstance(node, _torch().autograd.function.BackwardCFunction)
-
-
-def custom_nodes_tensors(node: Any) -> Sequence[Any]:
-    """What an autograd.Function has saved, unless reading that would change it."""
-    hooked = any(getattr(saved, "unpack_hook", None) for saved in node._raw_saved_tensors)
-    if hooked or getattr(node._forward_cls, "clear_saved_tensors_on_access", False):
-        return ()
-    return [tensor for tensor in node.saved_tensors if tensor is not None]
-
-
-def node_keeps(node: Any, name: str) -> bool:
-    return hasattr(type(node), f"_saved_{name}")
-
-
 def node_saved(node: Any, name: str) -> Any:
     """What a node has kept for its backward. It is None if there is no such thing, or if a hook has packed it.
 
@@ -507,36 +480,11 @@ def node_saved(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
-def node_input_shape(node: Any) -> tuple[int, ...] | None:
-    """The shape of the first input of a reduction or a loss function."""
-    sizes = getattr(node, "_saved_self_sym_sizes", None)
-    if sizes is not None:
-        return tuple(sizes)
-    for child, output in node.next_functions:
-        if hasattr(child, "_input_metadata"):  # from torch 2.5 on
-            return tuple(child._input_metadata[output].shape)
-    tensor = node_saved(node, "self")
-    return None if tensor is None else tuple(tensor.shape)
-
-
 def node_types(node: Any) -> list[Any]:
     """The types of a node's outputs in the forward. Before torch 2.5, only its saved tensors can tell."""
     if hasattr(node, "_input_metadata"):
         return [output.dtype for output in node._input_metadata]
     return [getattr(node_saved(node, name), "dtype", None) for name in ("self", "input", "mat1")]
-
-
-def node_dims(node: Any, ndim: int) -> list[int]:
-    """The dimensions that a reduction removes. Negative ones are saved as unsigned numbers."""
-    dims = getattr(node, "_saved_dim", None)
-    dims = [dims] if isinstance(dims, int) else dims or range(ndim)
-    return [dim - (1 << 64) + ndim if dim >= 1 << 63 else dim % max(ndim, 1) for dim in dims]
-
-
-def node_reduction(node: Any) -> str | None:
-    """The `reduction=` of a loss function's node, which saves it as an at::Reduction."""
-    number = getattr(node, "_saved_reduction", None)
-    return None if number is None else ("none", "mean", "sum")[number]
 
 
 # Tensors, modules and loaders
@@ -559,11 +507,6 @@ def users_of_storage(tensor: Any) -> int | None:
 
 def flatten(tensors: Sequence[Any]) -> Any:
     return _torch()._C._nn.flatten_dense_tensors(tensors)
-
-
-def without_subclass_hooks() -> Any:
-    """A context in which operators ignore the `__torch_function__` of tensor subclasses."""
-    return _torch()._C.DisableTorchFunctionSubclass()
 
 
 def tree_leaves(value: Any) -> list[Any]:
@@ -603,16 +546,6 @@ def has_running_statistics(module: Any) -> bool:
 
 def is_batch_norm(module: Any) -> bool:
     return isinstance(module, _torch().nn.modules.batchnorm._BatchNorm)
-
-
-def is_dropout(module: Any) -> bool:
-    return isinstance(module, _torch().nn.modules.dropout._DropoutNd)
-
-
-def samplers_calls() -> list[tuple[Any, str]]:
-    """The calls in which a DataLoader draws its seed and runs its sampler, and loads no sample."""
-    loading = _torch().utils.data.dataloader
-    return [(loading.DataLoader, "_get_iterator"), (loading._BaseDataLoaderIter, "_next_index")]
 
 
 def reconfigure_loader(loader: Any, **changes: Any) -> None:
@@ -666,13 +599,3 @@ def split_compiled_graphs(wanted: Callable[[], bool], bucket_bytes: int) -> None
             return splitter.backend_compile_fn(graph, inputs, **options)
 
     when_imported("torch._dynamo.backends.distributed", keep_whole_if_need_be)
-
-
-def allow_in_compiled_code(tensor_class: type) -> None:
-    """A mode inspects the first run of each compiled graph, and fails on any tensor subclass that it does not know."""
-
-    def allow(wrappers: Any) -> None:
-        if hasattr(wrappers, "HANDLED_TYPES"):
-            wrappers.HANDLED_TYPES = (*wrappers.HANDLED_TYPES, tensor_class)
-
-    when_imported("torch._functorch._aot_autograd.runtime_wrappers", allow)

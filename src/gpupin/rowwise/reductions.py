@@ -1,7 +1,7 @@
 """The operators that add up over the samples, so that the parts of a batch can be added afterwards."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -16,12 +16,13 @@ NAMES = (
 )
 
 
-class Reduction(NamedTuple):
-    """The first output is `(sum of values / count) ** (1 / power)`. The output of `any` says whether a sum is positive."""
+@dataclass
+class Reduction:
+    """The first output is `(sum of values / count) ** (1 / power)`. That of `any` says whether a sum is positive."""
 
     layout: Layout  # of the values
     size: int  # how many values went into each element
-    count: int | Tensor | None = None  # None for a plain sum
+    count: float | Tensor | None = None  # None for a plain sum
     power: float = 1
 
 

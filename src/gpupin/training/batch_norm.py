@@ -143,7 +143,7 @@ def _do_rows_count(kind: Kind | None, own_tensor: Tensor | None) -> bool | None:
     if not isinstance(kind, (Rows, Meant)):
         return True
     share = newest(kind.shares)
-    is_assumed = share.is_own or getattr(kind, "is_assumed", False)
+    is_assumed = share.is_own or kind.is_assumed
     if is_assumed and not (setting and (thread.began_with_gradients or torch.is_grad_enabled())):
         return None  # one rank may well draw samples alone
     return not share.is_stand_in
@@ -156,15 +156,16 @@ def _meet(team: Team, layer: int) -> None:
         return
     if _layers.first[0] != lockstep.backwards:
         _layers.first = lockstep.backwards, layer
-    if _layers.first[1] == layer or team.check_is_due:
-        if len(set(lockstep.sync(SyncPoint.BATCH_NORM, torch.is_grad_enabled()))) > 1:
-            raise GpupinError(
-                "the ranks took different paths: a forward through BatchNorm is under no_grad() on only some",
-                fixes=[
-                    "`with gpupin.local():` around a forward that is meant for one rank",
-                    "model.eval() before it",
-                ],
-            )
+    if _layers.first[1] != layer and not team.check_is_due:
+        return
+    if len(set(lockstep.sync(SyncPoint.BATCH_NORM, torch.is_grad_enabled()))) > 1:
+        raise GpupinError(
+            "the ranks took different paths: a forward through BatchNorm is under no_grad() on only some",
+            fixes=[
+                "`with gpupin.local():` around a forward that is meant for one rank",
+                "model.eval() before it",
+            ],
+        )
 
 
 def _other_dims(x: Tensor) -> list[int]:

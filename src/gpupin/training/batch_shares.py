@@ -140,7 +140,7 @@ class BatchHistory:
         self._lock = threading.Lock()
 
     def should_tilt(self, waiting: int, ahead: int = 0) -> bool:
-        """`waiting` batches of this pass have not been trained on, and `ahead` more will be delivered before this one."""
+        """`waiting` batches of this pass have not been trained on, and `ahead` more come before this one."""
         return self.keeps_tilting or (self.tilts_left > ahead and waiting < _MOST_TILTED)
 
     def is_of_this_step(self, share: Share) -> bool:

@@ -11,6 +11,8 @@ from gpupin.training.advice import warn_once
 from gpupin.training.batch_shares import Pass
 from gpupin.training.loss.sites import Site
 
+_OWN_BATCHES = -1  # in place of a loader's number
+
 
 @dataclass
 class _Loop:
@@ -25,19 +27,17 @@ class _Loop:
     @property
     def missing(self) -> float:
         is_evaluation = self.is_evaluation or (self.within.finished and not self.within.spent)
-        needed = (
-            max(len(self.metrics), 1)
-            if is_evaluation and not self.steps
-            else len(self.sums or ()) * (self.steps > 1)
-        )
+        if is_evaluation and not self.steps:
+            needed = max(len(self.metrics), 1)
+        else:
+            needed = len(self.sums or ()) if self.steps > 1 else 0
         return needed - sum(self.reductions.values())
 
 
 class Evaluations:
     def __init__(self) -> None:
-        self._loops: dict[
-            int, _Loop
-        ] = {}  # each loader's last, by its number. The one that ran last comes last
+        # Each loader's last, by its number. The one that ran last comes last.
+        self._loops: dict[int, _Loop] = {}
 
     def note_pass(self, source: int, within: Pass, *, is_evaluation: bool) -> None:
         if source in self._loops:
@@ -47,12 +47,13 @@ class Evaluations:
     def note_own_batch(self, within: Pass, *, is_evaluation: bool) -> None:
         """The script's own batches have no passes, so all its evaluations count as one loop."""
         if is_evaluation:
-            self._loops[-1] = self._loops.pop(-1, None) or _Loop(within, True, collectives.of_the_script())
+            new = _Loop(within, True, collectives.of_the_script())
+            self._loops[_OWN_BATCHES] = self._loops.pop(_OWN_BATCHES, new)
 
     def note_batch(self, within: Pass, *, asked_for_size: bool) -> None:
         """Call this before each batch. A mean that is read beside the batch's size is being added up."""
         source = next((source for source, loop in self._loops.items() if loop.within is within), None)
-        if source is None or source == -1:
+        if source is None or source == _OWN_BATCHES:
             return
         loop = self._loops[source] = self._loops.pop(source)
         if within.recent and within.recent[-1].is_trained:

@@ -27,6 +27,6 @@ def hand_out(data: Any, share: Share, dims: Dims | None, within: Pass) -> None:
 def resume_following(*, has_stand_ins: bool = False) -> None:
     """Without a parallel model there is no loss to know, and only total() and gather() ask about stand-ins."""
     state = training_state()
-    if threading.current_thread() is threading.main_thread() and not state.is_local():
-        if state.team or has_stand_ins:
-            following.switch(True)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and not state.is_local() and (state.team or has_stand_ins):
+        following.switch(True)

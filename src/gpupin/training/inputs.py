@@ -19,7 +19,7 @@ _SEARCHES = 16
 
 
 class Inputs:
-    """Finding the inputs takes a walk through the whole graph, so it is given up for a line whose first graphs had none."""
+    """Finding them takes a walk through the whole graph, so it is given up for a line whose first graphs had none."""
 
     def __init__(self) -> None:
         self._searches: Counter[int] = Counter()

@@ -31,9 +31,8 @@ class Joining:
         self.active = list(range(self._lockstep.size))
         # For each set of ranks that has worked on alone: a group for their tensors, and one for their hosts.
         self._groups: dict[tuple[int, ...], tuple[Any, Any]] = {}
-        self.optimizers: weakref.WeakKeyDictionary[Any, None] = (
-            weakref.WeakKeyDictionary()
-        )  # in order of first step
+        # They are in the order of their first steps.
+        self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
     @property
     def device_group(self) -> Any:

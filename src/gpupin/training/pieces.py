@@ -6,6 +6,7 @@ gradients are scaled once all pieces of all ranks are done. That is exact if eve
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,8 @@ from gpupin.training.loss.sites import Site, here
 _CURES = "a smaller batch_size, with gradient accumulation", "activation checkpointing"
 
 
-class _Term(NamedTuple):
+@dataclass
+class _Term:
     site: Site
     count: float | None
     scales: list[tuple[int, int]]  # the position of each among the account's entries, and its power
@@ -69,13 +71,14 @@ def _terms(node: Node, scales: tuple[Number, ...]) -> list[tail.Term]:
     if isinstance(node, Operation) and node.name in tail.LINEAR:
         return [term for operand in node.operands for term in _terms(operand, scales)]
     if isinstance(node, Operation) and node.name in ("mul", "div"):
-        if number := next((each for each in node.operands if isinstance(each, Number) and each.power), None):
-            return [term for operand in node.operands for term in _terms(operand, (*scales, number))]
+        numbers = [each for each in node.operands if isinstance(each, Number) and each.power]
+        if numbers:
+            return [term for operand in node.operands for term in _terms(operand, (*scales, numbers[0]))]
     raise _refusal(node.site, "the loss is no plain sum of means and sums over the samples")
 
 
 def final_factor(pieces: Sequence[Piece], meanings: Meanings) -> float:
-    """What turns the sum of all pieces' gradients, each times the own weight of its first term, into the whole batch's."""
+    """The factor from the sum of the pieces' gradients, each times its first term's own weight, to the batch's."""
     first = pieces[0]
     forms = {
         (tuple(term.site for term in piece.terms), tuple(entry.site for entry in piece.account.entries))

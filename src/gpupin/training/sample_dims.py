@@ -73,7 +73,7 @@ class Collate:
                     batches.append(self.collate([copy.deepcopy(sample) for _ in range(count)]))
         except Exception:  # it may insist on a number of samples, or on different ones
             return None
-        return dict(_grown(*batches, ()))
+        return dict(_grown(batches[0], batches[1], ()))
 
 
 class Found:

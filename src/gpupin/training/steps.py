@@ -16,7 +16,7 @@ from gpupin.text import listed
 from gpupin.training import comparing, engine
 from gpupin.training.advice import warn_once
 from gpupin.training.loss import following, sites, tags
-from gpupin.training.loss.kinds import Meant, Node, Own, Reduced
+from gpupin.training.loss.kinds import Node, Own, is_from_shard
 from gpupin.training.loss.step import step
 from gpupin.training.state import training_state
 from gpupin.training.teamwork import CHECK_EVERY, Team
@@ -81,7 +81,7 @@ def _check_gradients(optimizer: Any, team: Team) -> None:
         return
     gradients = [p.grad for p in parameters if p.grad is not None and id(p) in indices]
     for kind in filter(None, map(tags.kind_of, gradients)):
-        if not isinstance(kind, (Meant, Reduced)) and not getattr(kind, "is_assumed", False):
+        if is_from_shard(kind):
             why = (
                 kind.why if isinstance(kind, Own) else "the gradients are changed by this rank's own samples"
             )

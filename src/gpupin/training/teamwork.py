@@ -24,7 +24,7 @@ from gpupin.training.joining import Joining
 from gpupin.training.loss import accounts as accounting
 from gpupin.training.loss import compiled, entering, numbers, replay, sites, sizes, tags
 from gpupin.training.loss.accounts import Account, Fact, Role
-from gpupin.training.loss.kinds import GATHER, PER_RANK, Meant, Node, Own, Reduced, Same
+from gpupin.training.loss.kinds import GATHER, PER_RANK, Node, Own, Same, is_from_shard
 from gpupin.training.loss.reading import Loss
 from gpupin.training.loss.step import step, thread
 from gpupin.training.models import Models
@@ -116,7 +116,7 @@ class Team:
         )
         for tensor in tensors:
             kind = tags.kind_of(tensor)
-            if kind is None or isinstance(kind, (Meant, Reduced)) or getattr(kind, "is_assumed", False):
+            if not is_from_shard(kind):
                 continue
             site = kind.site if isinstance(kind, (Own, Node)) else tags.site_of_write(tensor) or sites.here()
             cure = "update it from gpupin.gather(x) or gpupin.total(x), which have all ranks' samples"

@@ -29,8 +29,8 @@ from gpupin.training.loss import (
     tags,
 )
 from gpupin.training.loss.following import kinds_in
-from gpupin.training.loss.kinds import Kind, Node, Scaled
-from gpupin.training.loss.step import thread
+from gpupin.training.loss.kinds import Kind, Node, Scaled, is_penalty
+from gpupin.training.loss.step import step, thread
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _ELEMENTWISE_LOSSES = {
@@ -102,7 +102,7 @@ class _Runner:
         self.tail: fx.GraphModule | None = None  # it takes the graph's inputs, and then the body's results
         self.compiled: Any = None
         self._in_tail: set[str] = set()
-        self._handed_on: list[Any] = [getattr(node, "name", None) for node in _output(graph).args[0]]
+        self._handed_on: list[Any] = [getattr(node, "name", None) for node in _results(graph)]
         self._summaries: dict[Hashable, summaries.Summary | None] = {}
         buffers = entering.current.buffers()
         has_weights = any(isinstance(each, nn.Parameter) for each in (*inputs, *graph.parameters()))
@@ -125,7 +125,7 @@ class _Runner:
                 return results if self.tail is None else self.tail(*inputs, *results)
         modules.distrust_open_calls()  # the compiled code would be guarded anew without the mode
         sizes.askers.add(None)
-        key = (
+        key: Any = (
             tuple((type(kind), getattr(getattr(kind, "layout", None), "dim", None)) for kind in kinds),
             thread.in_per_rank,
         )
@@ -181,8 +181,8 @@ class _Runner:
         self.body = _copy(self.whole, [node for node in nodes if node not in later], gives=handed_on)
 
 
-def _output(graph: fx.GraphModule) -> fx.Node:
-    return next(node for node in reversed(graph.graph.nodes) if node.op == "output")
+def _results(graph: fx.GraphModule) -> Any:
+    return next(node for node in reversed(graph.graph.nodes) if node.op == "output").args[0]
 
 
 def _is_of_tail(result: Any) -> bool:
@@ -192,7 +192,7 @@ def _is_of_tail(result: Any) -> bool:
 
 
 def _is_penalty(value: Any) -> bool:
-    return isinstance(value, Tensor) and isinstance(kind := tags.kind_of(value), Node) and not kind.share
+    return isinstance(value, Tensor) and is_penalty(tags.kind_of(value))
 
 
 def _name_sites(graph: fx.GraphModule) -> None:
@@ -319,7 +319,7 @@ def _rehearsal(graph: fx.GraphModule, inputs: list[Any]) -> Iterator[None]:
         with (
             torch.random.fork_rng(devices),
             torch.set_grad_enabled(torch.is_grad_enabled()),
-            propagation.step.set_aside(),
+            step.set_aside(),
         ):
             yield
     finally:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpupin.boot import torch_compat
 from gpupin.rowwise.operators import describe, tensors_in
-from gpupin.training.loss import internals, propagation, tags
+from gpupin.training.loss import internals, opaque, propagation, tags
 from gpupin.training.loss.internals import set_compiler_callback
 from gpupin.training.loss.step import thread
 
@@ -21,9 +21,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 class _Follower(internals.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        callback = set_compiler_callback(
-            None
-        )  # between two compiled graphs, the compiler would trace what follows
+        # Between two compiled graphs, the compiler would trace what follows.
+        callback = set_compiler_callback(None)
         try:
             return self._run(func, args, kwargs or {})
         finally:
@@ -35,7 +34,7 @@ class _Follower(internals.Mode):
             if (kind := tags.kind_of(tensor)) is not None:
                 kinds[id(tensor)] = kind
         if not internals.is_operator(func):
-            return propagation.run_unknown(func, func, args, kwargs)
+            return opaque.run(func, args, kwargs)
         if not kinds:
             return propagation.run_without_samples(describe(func), args, kwargs)
         if torch.is_inference_mode_enabled() and (decomposed := internals.decomposition(func)):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gpupin.boot import torch_compat
 from gpupin.boot.patching import replace
-from gpupin.training.loss import following, internals, propagation, rows, sites, tags, tail
+from gpupin.training.loss import following, internals, opaque, rows, sites, tags, tail
 from gpupin.training.loss.following import kinds_in
-from gpupin.training.loss.kinds import PER_RANK, Kind, Meant, Node, Own, Rows
+from gpupin.training.loss.kinds import PER_RANK, Kind, Meant, Node, Own, Rows, shares_of
 from gpupin.training.loss.step import thread
 
 
@@ -38,7 +38,7 @@ def _apply(function: Any, run: Any, args: Any, kwargs: Any) -> Any:
     is_blank = [kind is None or (isinstance(kind, Rows) and kind.is_blank) for _, kind in results]
     if any(blank and tensor.requires_grad for blank, (tensor, _) in zip(is_blank, results, strict=True)):
         with following.switched(False):
-            propagation.explain(function, run, args, kwargs, [tensor for tensor, _ in results])
+            opaque.label_results(function, run, args, kwargs, [tensor for tensor, _ in results])
     return result
 
 
@@ -54,7 +54,7 @@ def explain_gradients(
 
 def _kind_of_gradient(outputs: list[Kind], of_input: Kind | None) -> Kind:
     if own := next((kind for kind in outputs if isinstance(kind, Own)), None):
-        return Own(own.site, own.why, own.cures)
+        return own.plain()
     terms = [tail.as_one_term(kind) for kind in outputs if isinstance(kind, Node)]
     spread = [kind for kind in outputs if isinstance(kind, Rows)]
     if isinstance(of_input, Rows) and all(terms) and len(terms) + len(spread) == len(outputs):
@@ -62,9 +62,7 @@ def _kind_of_gradient(outputs: list[Kind], of_input: Kind | None) -> Kind:
         kind.is_relative = any(term and term.count is not None for term in terms)
         kind.scales = tuple(scale for term in terms if term for scale in term.scales)
         return kind
-    shares = frozenset(kind.share for kind in outputs if isinstance(kind, Node) and kind.share)
-    shares = shares.union(*(kind.shares for kind in outputs if isinstance(kind, (Rows, Meant))))
-    if thread.in_per_rank or all(getattr(kind, "is_assumed", True) for kind in outputs):
-        return Meant(shares)
+    if thread.in_per_rank or all(kind.is_assumed or isinstance(kind, Meant) for kind in outputs):
+        return Meant(frozenset().union(*map(shares_of, outputs)))
     cures = "pass the loss's sums through gpupin.total(), and the gradients too", PER_RANK
     return Own(sites.here(), "torch.autograd.grad gives the gradient of this rank's samples alone", cures)

@@ -87,7 +87,7 @@ def recording_gradients() -> Iterator[None]:
 def storage_key(tensor: Tensor) -> int:
     """It is 0 for a tensor without plain memory, such as a sparse one."""
     try:
-        return tensor.untyped_storage()._cdata
+        return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
     except (RuntimeError, NotImplementedError):
         return 0
 
@@ -172,7 +172,7 @@ def around_backends(compile_graph: Callable[[Any, list[Any], Callable[[Any], Any
 
 
 def around_guards(context: Callable[[], Any]) -> None:
-    """The compiler hides all modes from itself. But old releases guard on their dispatch keys, and check with them on."""
+    """The compiler hides all modes from itself. Old releases guard on their dispatch keys all the same."""
 
     def install(_: Any) -> None:
         @around(import_module(f"{DYNAMO}.guards").CheckFunctionManager, "__init__")

@@ -27,6 +27,8 @@ PER_RANK = (
     "`with gpupin.per_rank():` around it, if each rank is meant to use only its own samples, as under DDP"
 )
 
+STATISTIC = "makes each sample's value depend on a sum or mean over this rank's samples"
+
 clock = itertools.count()
 
 
@@ -36,9 +38,8 @@ class Note(NamedTuple):
     site: Site
     value: float
     is_after_read: bool = False
-    is_table: bool = (
-        False  # it is the length of a table that samples were added into, which must follow the share
-    )
+    # It is the length of a table that samples were added into, which must follow the share.
+    is_table: bool = False
 
 
 Notes = frozenset[Note]
@@ -55,6 +56,10 @@ class ModuleCall:
 
 class Kind:
     made_in: ModuleCall | None = None
+    is_assumed = False
+
+
+Kinds = dict[int, Kind]  # by the tensor's id
 
 
 @dataclass(eq=False)
@@ -65,6 +70,10 @@ class Own(Kind):
 
     def __reduce__(self) -> Any:
         return Own, (self.site, self.why, self.cures)
+
+    def plain(self) -> "Own":
+        """The same verdict, without what a subclass keeps."""
+        return Own(self.site, self.why, self.cures)
 
     def error(self) -> GpupinError:
         summary = f"this step would not be one process's: {self.why}"
@@ -140,9 +149,8 @@ class Part(Node):
         self.shares, self.scales, self.notes = of.shares, of.scales, of.notes
         self.share, self.is_assumed, self.is_sum = newest(of.shares), of.is_assumed, count is None
         self.samples = of.layout.owners.samples
-        self.counts_rows = (
-            isinstance(count, int) and of.layout.owners.repeat > 0
-        )  # its count goes with len(x)
+        # Whether its count goes with len(x).
+        self.counts_rows = isinstance(count, int) and of.layout.owners.repeat > 0
         self.is_added_in_python = of.layout.dim is None
         self.is_function_result = self.is_meant = False
         self.form = Form.LINEAR if power == 1 else Form.OTHER
@@ -224,3 +232,19 @@ def below(roots: Iterable[Node]) -> list[Node]:
 
 def newest(shares: frozenset[Share]) -> Share:
     return max(shares, key=lambda share: (not share.is_own, share.born))
+
+
+def shares_of(kind: Kind) -> frozenset[Share]:
+    if isinstance(kind, (Rows, Meant)):
+        return kind.shares
+    return frozenset([kind.share] if isinstance(kind, Node) and kind.share else [])
+
+
+def is_penalty(kind: Kind | None) -> bool:
+    """Whether it is a node that owes nothing to the samples."""
+    return isinstance(kind, Node) and kind.share is None
+
+
+def is_from_shard(kind: Kind | None) -> bool:
+    """Whether it depends on this rank's share, where the script has not said that it may."""
+    return kind is not None and not isinstance(kind, (Meant, Reduced)) and not kind.is_assumed

@@ -88,7 +88,7 @@ def _call(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
     ):
         given = list(kinds_in((args, kwargs)))
     kinds = [kind for _, kind in given]
-    signature = summaries.signature(kinds) if any(kinds) and type(module).__hash__ else None
+    signature = summaries.signature(kinds) if any(kinds) and isinstance(module, Hashable) else None
     if signature is None:
         return _follow(original, module, args, kwargs, _Record(), kinds)
     key = signature, module.training, torch.is_grad_enabled(), *kwargs
@@ -165,13 +165,9 @@ def _follow(
 
 
 def _members(result: Any) -> Any:
-    return (
-        result.values()
-        if isinstance(result, dict)
-        else result
-        if isinstance(result, (list, tuple))
-        else [result]
-    )
+    if isinstance(result, dict):
+        return result.values()
+    return result if isinstance(result, (list, tuple)) else [result]
 
 
 def _run_recurrent(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

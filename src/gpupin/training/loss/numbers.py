@@ -49,9 +49,8 @@ class _Memory:
     ruled_out: set[tuple[int, float]] = field(default_factory=set)  # the sites of counts, each with a power
     varies: bool = False  # it has differed between the ranks
     fit: _Fit | None = None  # the last one
-    rivals: set[int] = field(
-        default_factory=set
-    )  # the sites of counts between which and a constant it had to choose
+    # The sites of the counts between which and a constant it had to choose.
+    rivals: set[int] = field(default_factory=set)
     sizes_asked: int = Trait.SIZE_ASKED  # its traits of that, from the steps in which sizes were watched
 
 
@@ -87,9 +86,8 @@ class Meanings:
         fits = _fits(seen, accounts, rank, memory)
         is_own_data = not any(account.facts & Fact.IS_CERTAIN for account in accounts)
         if is_own_data and entry.traits & Trait.SCALES_A_SUM and entry.traits & Trait.DIVIDES:
-            whole = sum(
-                seen.values()
-            )  # nothing can be measured of such data. What divides a sum is its count
+            # Nothing can be measured of such data. What divides a sum is its count.
+            whole = sum(seen.values())
             if any(fit.site == ROWS and fit.is_exact for fit in fits):
                 whole *= len(accounts) / len(seen)
             return Value(whole, whole / mine if mine else 1)
@@ -152,7 +150,9 @@ def _fits(seen: dict[int, float], accounts: Sequence[Account], rank: int, memory
     """The counts that the number goes with. Those that it does not are ruled out for good."""
     if not any(seen.values()) or not all(map(math.isfinite, seen.values())):
         return []
-    fits, tried, empty = [], set(), set()
+    fits: list[_Fit] = []
+    tried: set[tuple[int, float]] = set()
+    empty: set[int] = set()  # the sites of counts that show nothing in this step
     for name in dict.fromkeys(name for account in accounts for name in account.counts):
         site = name[0]
         if not (powers := [power for power in _POWERS if (site, power) not in memory.ruled_out]):
@@ -272,7 +272,8 @@ def check_notes(accounts: Sequence[Account], following_tables: set[int]) -> None
         elif is_table and len(set(rows)) > 1 and key not in following_tables:
             raise _error(note, "samples are added into a table that does not grow with the batch")
         elif differ and any(each.is_after_read for notes in by_rank.values() for each in notes):
-            if not all(set(each) <= set(max(values, key=len)) for each in values):
+            longest = max(values, key=len)
+            if not all(set(each) <= set(longest) for each in values):
                 raise _error(
                     note, "each sample's value depends on a number that was read from this rank's samples"
                 )

@@ -7,39 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpupin.rowwise import internals as trees
 from gpupin.rowwise import rules
-from gpupin.rowwise.layouts import SQUEEZED, MixedError, common
+from gpupin.rowwise.layouts import SQUEEZED, MixedError
 from gpupin.rowwise.operators import LIKE, Call, Operator, tensors_in
-from gpupin.training.loss import internals, rows, sites, tags, tail, writing
+from gpupin.training.batch_shares import Share
+from gpupin.training.loss import detours, internals, python_sums, rows, sites, tags, tail, writing
 from gpupin.training.loss.kinds import (
-    PER_RANK,
-    TOTAL,
-    Form,
+    STATISTIC,
     Kind,
+    Kinds,
     Meant,
     Node,
     Own,
-    Reduced,
     Rows,
     Scaled,
+    is_penalty,
+    shares_of,
 )
 from gpupin.training.loss.step import step, thread
 
 _NEW = {"new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
 _OVERWRITES = {"zero", "fill", "copy", "normal", "uniform"}
+_UNSAFE_VIEWS = "unsafe_", "_unsafe_view"
 _ADDS = {"add", "sub", "stack", "cat", "copy"}
-_STATISTIC = "makes each sample's value depend on a sum or mean over this rank's samples"
-_OWN_COLLECTIVE = "the script reduces over the ranks itself, so it may also correct for DDP's average"
-# The sites at which a sum in Python has been seen to be complete. A rank that has one sample cannot tell.
-_ends_of_sums: set[int] = set()
-
-Kinds = dict[int, Kind]  # by the tensor's id
 
 
 def run_without_samples(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if operator.namespace == "c10d":
-        return _run_collective(operator, args, kwargs, {})
+        return detours.run_collective(operator, args, kwargs, {})
     if operator.name in ("mul", "div") and _scales_a_penalty(args):
         return run(operator, args, kwargs, {})
     result = operator.overload(*args, **kwargs)
@@ -61,42 +56,42 @@ def run(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], kinds: 
     for kind in kinds.values():
         note_use(kind)
     if name == "_local_scalar_dense":
-        return _read(operator.overload(*args), kinds[id(args[0])])
+        value = operator.overload(*args)
+        detours.note_read(value, kinds[id(args[0])])
+        return value
     if operator.namespace == "c10d":
-        return _run_collective(operator, args, kwargs, kinds)
+        return detours.run_collective(operator, args, kwargs, kinds)
     if name in _NEW or (name in LIKE and not isinstance(kinds.get(id(args[0])), Rows)):
         return operator.overload(*args, **kwargs)
     arguments = operator.bind(args, kwargs)
     targets = tensors_in(arguments[each] for each in operator.written)
     before = [(target, writing.before(target, kinds)) for target in targets]
-    # What is overwritten has no part in the result, though rows keep their shape.
-    if (
-        targets
-        and (name in _OVERWRITES or "out" in operator.written)
-        and not isinstance(kinds.get(id(targets[0])), Rows)
-    ):
-        if sum(tensor is targets[0] for tensor in tensors_in(arguments.values())) == 1:
-            kinds = {key: kind for key, kind in kinds.items() if key != id(targets[0])}
+    if targets and (name in _OVERWRITES or "out" in operator.written):
+        kinds = _without_overwritten(targets[0], arguments, kinds)
     work = _Work(operator, args, kwargs, arguments, kinds)
     result = operator.overload(*args, **kwargs)
     outputs = tensors_in([result]) or targets
-    for output, kind in zip(
-        outputs, work.results(outputs, is_single=isinstance(result, Tensor)), strict=False
-    ):
+    results = work.results(outputs, is_single=isinstance(result, Tensor))
+    shares_memory = operator.is_view or operator.changes_shape_in_place or name.startswith(_UNSAFE_VIEWS)
+    for output, found in zip(outputs, results, strict=False):
         earlier = next((state for target, state in before if target is output), None)
         if earlier is not None and not operator.changes_shape_in_place:
-            writing.write(output, kind, earlier)
-        elif kind is not None and (
-            operator.is_view
-            or operator.changes_shape_in_place
-            or name.startswith(("unsafe_", "_unsafe_view"))
-        ):
-            tags.label(output, kind)
-        elif kind is not None:
-            tags.give(output, kind)
-        if isinstance(kind, Rows) and not output.numel():
+            writing.write(output, found, earlier)
+        elif found is not None and shares_memory:
+            tags.label(output, found)
+        elif found is not None:
+            tags.give(output, found)
+        if isinstance(found, Rows) and not output.numel():
             step.found_nothing = True
     return result
+
+
+def _without_overwritten(target: Tensor, arguments: dict[str, Any], kinds: Kinds) -> Kinds:
+    """What is overwritten has no part in the result, though rows keep their shape."""
+    uses = sum(tensor is target for tensor in tensors_in(arguments.values()))
+    if uses > 1 or isinstance(kinds.get(id(target)), Rows):
+        return kinds
+    return {key: kind for key, kind in kinds.items() if key != id(target)}
 
 
 def note_use(kind: Kind) -> None:
@@ -120,16 +115,19 @@ class _Work:
     ) -> None:
         self.operator, self.arguments = operator, arguments
         self.tensors = tensors_in(arguments.values())
-        self.kinds = kinds = _without_reduced(operator, arguments, kinds)
+        self.kinds = kinds = detours.with_what_came_back(operator, arguments, kinds)
         if not _follows_penalties(operator, self.tensors, kinds):
-            self.kinds = kinds = {key: kind for key, kind in kinds.items() if not _is_penalty(kind)}
+            self.kinds = kinds = _without_penalties(kinds)
         self.operands: tail.Operands | None = None
         self.result: Kind | None = None  # of all outputs, if it is known already
         try:
             owns = [kind for kind in kinds.values() if isinstance(kind, Own)]
             if owns:
-                is_scaled = len(owns) == 1 and isinstance(owns[0], Scaled) and not thread.in_per_rank
-                self.result = self._scaled_again(owns[0], args, kwargs) if is_scaled else self._own(owns[0])
+                own, *more = owns
+                if isinstance(own, Scaled) and not more and not thread.in_per_rank:
+                    self.result = self._scaled_again(own, args, kwargs)
+                else:
+                    self.result = self._own(own)
             elif operator.name.startswith("_foreach") and kinds:
                 raise MixedError("works on a list of tensors, some of which are this rank's own")
             elif self._is_in_tail() or (
@@ -182,9 +180,8 @@ class _Work:
         return attempt(certain)  # the assumption was wrong
 
     def _mixed(self, why: MixedError) -> Kind:
-        if thread.in_per_rank or all(
-            getattr(kind, "is_assumed", isinstance(kind, Meant)) for kind in self.kinds.values()
-        ):
+        is_own_data = all(kind.is_assumed or isinstance(kind, Meant) for kind in self.kinds.values())
+        if thread.in_per_rank or is_own_data:
             return self._meant()
         if sources := self._single_samples():
             return rows.derived(sources[0].layout.along(SQUEEZED), sources)
@@ -204,13 +201,13 @@ class _Work:
     def _own(self, own: Own) -> Kind:
         if thread.in_per_rank and (shares := self._shares()):
             return Meant(shares)
-        return Own(own.site, own.why, own.cures) if isinstance(own, Scaled) else own
+        return own.plain() if isinstance(own, Scaled) else own
 
-    def _shares(self) -> Any:
+    def _shares(self) -> frozenset[Share]:
         spread = [kind for kind in self.kinds.values() if isinstance(kind, (Rows, Meant))]
         if spread:
             return rows.joint_shares(spread)
-        return frozenset(kind.share for kind in self.kinds.values() if isinstance(kind, Node) and kind.share)
+        return frozenset().union(*map(shares_of, self.kinds.values()))
 
     def _meant(self) -> Meant:
         return Meant(self._shares())
@@ -225,46 +222,19 @@ class _Work:
         sums = [kind for _, kind in self._batched()]
         if any(kind.layout.dim is not None for kind in sums):
             return False
-        are_several = [kind.layout.owners.repeat and not kind.layout.owners.is_single for kind in sums]
+        others = [tensor for tensor in self.tensors if not isinstance(kinds.get(id(tensor)), Rows)]
         if has_nodes and sums and not any(isinstance(kind, Node) and kind.share for kind in kinds.values()):
-            if self._ends_a_sum(sums, are_several):
+            if python_sums.ends_here(name, sums, others):
                 return True
-            self.kinds = {key: kind for key, kind in kinds.items() if not _is_penalty(kind)}
+            self.kinds = _without_penalties(kinds)
             return False
         if has_nodes:
-            return name in _ADDS or all(are_several) or all(kind.is_summed for kind in sums)
-        return bool(sums) and self._ends_a_sum(sums, are_several)
-
-    def _ends_a_sum(self, sums: list[Rows], are_several: list[Any]) -> bool:
-        """Whether these values of single samples, or sums of them in Python, are complete and get worked on."""
-        name = self.operator.name
-        others = [tensor for tensor in self.tensors if not isinstance(self.kinds.get(id(tensor)), Rows)]
-        if name in rows.KEEPS_FACTORS or (name in ("add", "sub") and len(sums) == 1 and not others):
-            return False
-        if name in ("mul", "div") and len(sums) == 1 and all(map(rows.is_number, others)):
-            return False
-        if not any(are_several):
-            if not rows.covers(sums[0].layout.owners.samples, sums[0].shares):
-                return False
-            has_penalty = name == "add" and any(tensor.requires_grad for tensor in others)
-            is_whole = all(kind.is_summed for kind in sums) and (
-                has_penalty or (name == "div" and len(sums) == 2)
+            return (
+                name in _ADDS
+                or all(map(python_sums.has_several, sums))
+                or all(kind.is_summed for kind in sums)
             )
-            return is_whole or sites.here().key in _ends_of_sums
-        if name in ("add", "sub") and len(sums) == 2:
-            first, second = (set(kind.layout.owners.samples) for kind in sums)
-            if first != second or not rows.covers(first, sums[0].shares):
-                return False
-        elif not all(are_several) or not (
-            step.found_nothing or rows.covers(sums[0].layout.owners.samples, sums[0].shares)
-        ):
-            if name == "copy" or (
-                name in ("add", "sub") and not any(tensor.requires_grad for tensor in others)
-            ):
-                return False
-            raise MixedError(_STATISTIC)
-        _ends_of_sums.add(sites.here().key)
-        return True
+        return bool(sums) and python_sums.ends_here(name, sums, others)
 
     def _scaled(self, args: Sequence[Any]) -> Kind:
         """Rows meet a node. That is mixing, unless it is a factor that can wait until the rows are added up."""
@@ -276,20 +246,18 @@ class _Work:
                 if self.operator.written:
                     tags.give(base := tail.copy_of(base), kind)
                 node = tail.node_of(factor, self.kinds[id(factor)])
-                why = f"`{name}` {_STATISTIC}"
-                if not getattr(kind, "is_assumed", False):
+                why = f"`{name}` {STATISTIC}"
+                if not kind.is_assumed:
                     return Scaled(sites.here(), why, base=base, factors=((node, 1 if name == "mul" else -1),))
-        raise MixedError(_STATISTIC)
+        raise MixedError(STATISTIC)
 
-    def _scaled_again(self, scaled: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Kind:
+    def _scaled_again(self, scaled: Scaled, args: Sequence[Any], kwargs: dict[str, Any]) -> Kind:
         """Run a linear operator on the rows as they were before they were scaled."""
-        name, position = (
-            self.operator.name,
-            next(
-                n
-                for n, v in enumerate(self.arguments.values())
-                if tensors_in([v]) and any(self.kinds.get(id(t)) is scaled for t in tensors_in([v]))
-            ),
+        name = self.operator.name
+        position = next(
+            number
+            for number, value in enumerate(self.arguments.values())
+            if any(self.kinds.get(id(tensor)) is scaled for tensor in tensors_in([value]))
         )
         uses = sum(self.kinds.get(id(tensor)) is scaled for tensor in self.tensors)
         is_linear = name == "mul" or (
@@ -329,8 +297,8 @@ class _Work:
             output.masked_fill_(output.isnan(), 0)
 
 
-def _is_penalty(kind: Kind) -> bool:
-    return isinstance(kind, Node) and kind.share is None
+def _without_penalties(kinds: Kinds) -> Kinds:
+    return {key: kind for key, kind in kinds.items() if not is_penalty(kind)}
 
 
 def _follows_penalties(operator: Operator, tensors: list[Tensor], kinds: Kinds) -> bool:
@@ -345,99 +313,3 @@ def _follows_penalties(operator: Operator, tensors: list[Tensor], kinds: Kinds) 
         and all(isinstance(k, (Node, Rows)) for k in kinds.values())
         and all(t.numel() <= 64 for t in tensors)
     )
-
-
-def _without_reduced(operator: Operator, arguments: dict[str, Any], kinds: Kinds) -> Kinds:
-    """What the script has reduced itself counts as the same on all ranks, unless it divides a sum."""
-    if len(kinds) == 1 and not step.own_values:
-        return kinds
-    read = [
-        step.own_values[v] for v in arguments.values() if type(v) in (int, float) and v in step.own_values
-    ]
-    if read and not isinstance(read[0], Reduced):
-        return {**kinds, 0: read[0]}
-    reduced = [*read, *(kind for kind in kinds.values() if isinstance(kind, Reduced))]
-    others = {key: kind for key, kind in kinds.items() if not isinstance(kind, Reduced)}
-    if not reduced or not others:
-        return kinds
-    has_sums = any(isinstance(kind, Rows) or getattr(kind, "is_sum", False) for kind in others.values())
-    is_own_data = all(getattr(kind, "is_assumed", False) for kind in others.values())
-    if operator.name != "div" or not has_sums:
-        return others
-    if is_own_data:
-        return {
-            key: Meant(k.shares if isinstance(k, Rows) else frozenset([k.share])) for key, k in others.items()
-        }  # type: ignore[attr-defined]
-    return {**others, 0: Own(reduced[0].site, reduced[0].why, reduced[0].cures)}
-
-
-def _read(value: Any, kind: Kind) -> Any:
-    """The script reads a value, as with item() or `if`."""
-    if isinstance(kind, Reduced):
-        step.own_values[value] = kind
-    elif not value and not getattr(kind, "is_live", False):
-        step.found_nothing = True
-    elif isinstance(kind, Own) and isinstance(value, float) and not value.is_integer():
-        step.own_values[value], step.has_read = Own(kind.site, kind.why, kind.cures), True
-    if isinstance(kind, Node) and kind.share and not isinstance(value, bool):
-        site, step.has_read = sites.here(), True
-        step.on_read(kind.site, kind.is_sum)
-        is_count = kind.is_sum and not isinstance(value, complex)
-        if is_count and (kind.form is Form.LINEAR or not kind.is_live):
-            step.note_count(site, value, kind.share)
-    return value
-
-
-def _run_collective(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], kinds: Kinds) -> Any:
-    """The script's own call of torch.distributed. Its results are in its first argument."""
-    result, site = operator.overload(*args, **kwargs), sites.here()
-    for tensor in (leaf for leaf in trees.leaves(args[:1]) if isinstance(leaf, Tensor)):
-        kind = kinds.get(id(tensor))
-        if operator.name == "broadcast" or thread.in_per_rank:
-            tags.forget(tensor)
-        elif operator.name == "allreduce" and not isinstance(kind, Own):
-            if tensor.numel() == 1 or kind is not None:
-                tags.give(
-                    tensor,
-                    Reduced(site, _OWN_COLLECTIVE, (f"{TOTAL}, with no factor for their number", PER_RANK)),
-                )
-        elif kinds and "gather" in operator.name:
-            tags.give(tensor, Own(site, "the script gathers samples itself, which needs equal shares"))
-    return result
-
-
-def run_unknown(key: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run a function whose operators cannot be seen."""
-    result = function(*args, **kwargs)
-    explain(key, function, args, kwargs, [leaf for leaf in trees.leaves(result) if isinstance(leaf, Tensor)])
-    return result
-
-
-def explain(
-    key: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Tensor]
-) -> None:
-    """Give kinds to the results of a function whose operators cannot be seen, by probing it."""
-    given = [
-        (t, kind) for t in trees.leaves((args, kwargs)) if isinstance(t, Tensor) and (kind := tags.kind_of(t))
-    ]
-    sources = [kind for _, kind in given if isinstance(kind, Rows)]
-    kinds: Sequence[Kind | None] = [kind for _, kind in given if isinstance(kind, (Own, Meant))][:1] * len(
-        outputs
-    )
-    if sources and not kinds:
-        batched = [(tensor, kind.layout) for tensor, kind in given if isinstance(kind, Rows)]
-        try:
-            if len(sources) < len(given):
-                raise MixedError(_STATISTIC)
-            if any(source.layout.is_spread for source in sources):
-                layouts = rows.measured(key, function, args, kwargs, batched, outputs)
-            else:
-                layouts = [common([source.layout for source in sources])] * len(outputs)
-            kinds = [layout and rows.derived(layout, sources) for layout in layouts]
-        except MixedError as why:
-            is_meant = thread.in_per_rank or all(source.is_assumed for source in sources)
-            own = Own(sites.here(), f"a function whose operators cannot be seen {why}")
-            kinds = [Meant(rows.joint_shares(sources)) if is_meant else own] * len(outputs)
-    for output, kind in zip(outputs, kinds, strict=False):
-        if kind is not None:
-            tags.give(output, kind)

@@ -64,7 +64,7 @@ class Loss:
         if own and thread.in_per_rank:
             kind = Meant(frozenset(entering.current.shares()[-1:])) if entering.current.shares() else None
         elif own:
-            self.objection = Own(own.site, own.why, own.cures)
+            self.objection = own.plain()
             return None
         if kind is None:
             return None
@@ -183,7 +183,9 @@ class Loss:
             return counts
         if len(shares) > 1:
             counts[ROWS, 8] = _rows_of(shares)
-        found = [(part.site.key, part.size, not part.is_stand_in) for part in self.parts]
+        found: list[tuple[int, float, bool]] = [
+            (part.site.key, part.size, not part.is_stand_in) for part in self.parts
+        ]
         found += [(site, value, is_real) for site, kept in step.counts.items() for value, is_real in kept]
         wanted = {
             site for site in {site for site, _, _ in found} if meanings.may_go_with(self.keys.values(), site)

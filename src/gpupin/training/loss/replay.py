@@ -54,6 +54,14 @@ class _Column(NamedTuple):
     def ranks(self) -> list[int]:
         return [rank for rank, entry in enumerate(self.entries) if entry]
 
+    @property
+    def is_plain_sum(self) -> bool:
+        return self.entry.role is Role.SUM and not self.has(Trait.NEEDS_TOTAL)
+
+    @property
+    def shapes(self) -> set[tuple[int, ...]]:
+        return {entry.shape for entry in self.entries if entry}
+
     def has(self, trait: int) -> bool:
         return any(entry and entry.traits & trait for entry in self.entries)
 
@@ -94,35 +102,28 @@ class Replay:
         if any(len(column.ranks) < self._size for column in terms.values()):
             if odd := self._odd_term(terms, values, weights):
                 return self._otherwise(odd)
-        elif all(value.factor == 1 for value in values.values()):
-            if all(
-                total is None and not isinstance(slope, Tensor) and slope == 1
-                for total, slope in weights.values()
-            ):
-                return self._loss.outputs, self._loss.gradients  # the usual step: equal shares of a mean
+        elif _change_nothing(values, weights):
+            return self._loss.outputs, self._loss.gradients
         leaves = {node: _weighted(node, *weight) for node, weight in weights.items()}
         return self._roots(leaves, values), self._loss.gradients
 
     def _otherwise(self, odd: Own) -> Starts:
-        """The ranks' losses do not line up. That is no fault of data that is their own, nor of a coin that each tosses."""
+        """The ranks' losses do not line up. That is no fault if the data is their own, or each has tossed a coin."""
         if self._is_certain and not all(account.facts & Fact.IS_RANDOM for account in self._accounts):
             raise odd.error()
         return own_starts(self._loss)
 
     def _misfit(self, terms: dict[Name, _Column]) -> Own | None:
         for name, column in terms.items():
-            if column.has(Trait.NEEDS_TOTAL) and len({entry.shape for entry in column.entries if entry}) > 1:
+            if column.has(Trait.NEEDS_TOTAL) and len(column.shapes) > 1:
                 why = "a sum over the samples has another shape on each rank, as when each has padded its own"
                 return Own(column.entry.site, why, ["reduce over all dimensions at once", PER_RANK])
-            is_plain_sum = column.entry.role is Role.SUM and not column.has(Trait.NEEDS_TOTAL)
-            if isinstance(name, tuple) and column.entry.role is not Role.SAME and not is_plain_sum:
-                if len(column.ranks) < len(terms[name[0], 0].ranks):
-                    why = "the ranks run this line a different number of times, so its means do not line up"
-                    return Own(
-                        column.entry.site,
-                        why,
-                        ["add up sums in the loop, and divide once after it", PER_RANK],
-                    )
+            if not isinstance(name, tuple) or column.entry.role is Role.SAME or column.is_plain_sum:
+                continue
+            if len(column.ranks) < len(terms[name[0], 0].ranks):
+                why = "the ranks run this line a different number of times, so its means do not line up"
+                cure = "add up sums in the loop, and divide once after it"
+                return Own(column.entry.site, why, [cure, PER_RANK])
         return None
 
     def _numbers(self) -> dict[Node, Value]:
@@ -167,39 +168,30 @@ class Replay:
         self, terms: dict[Name, _Column], corrections: dict[Part, float]
     ) -> tuple[dict[Name, Tensor], dict[Name, Tensor]]:
         """One all-reduce on the device, of the values that are needed and of the counts that the hosts do not know."""
-        slots = [
-            (name, c.entries[c.ranks[0]].shape, False)
-            for name, c in terms.items()
-            if c.has(Trait.NEEDS_TOTAL)
-        ]  # type: ignore[union-attr]
-        slots += [(name, (), True) for name, column in terms.items() if column.has(Trait.COUNT_ON_DEVICE)]
-        if not slots:
+        summed = {name: min(c.shapes) for name, c in terms.items() if c.has(Trait.NEEDS_TOTAL)}
+        counted = [name for name, column in terms.items() if column.has(Trait.COUNT_ON_DEVICE)]
+        sizes = [math.prod(shape) for shape in summed.values()]
+        if not summed and not counted:
             return {}, {}
-        flat = torch.zeros(
-            sum(math.prod(shape) for _, shape, _ in slots), dtype=torch.float64, device=self._ranks.device
-        )
-        views = [
-            part.view(slot[1])
-            for part, slot in zip(flat.split([math.prod(s[1]) for s in slots]), slots, strict=True)
-        ]
-        for view, (name, _, is_count) in zip(views, slots, strict=True):
-            node = self._nodes.get(name)
+        flat = torch.zeros(sum(sizes) + len(counted), dtype=torch.float64, device=self._ranks.device)
+        *pieces, rest = flat.split([*sizes, len(counted)])
+        totals = {name: piece.view(summed[name]) for name, piece in zip(summed, pieces, strict=True)}
+        counts = dict(zip(counted, rest.unbind(), strict=True))
+        for name, node in self._nodes.items():
             if not isinstance(node, Part) or node.is_stand_in or node.value is None:
                 continue
-            if is_count:
-                view.add_(node.count)  # type: ignore[arg-type]
-                continue
-            view.copy_(node.value.detach(), non_blocking=True)
-            if node.power != 1:
-                view.pow_(node.power)
-            factor = corrections[node] * (1 if node.count is None else node.count)
-            if isinstance(factor, Tensor) or factor != 1:
-                view.mul_(factor)
+            count = 1 if node.count is None else node.count
+            if name in counts:
+                counts[name].add_(count)
+            if name in totals:
+                total = totals[name].copy_(node.value.detach(), non_blocking=True)
+                if node.power != 1:
+                    total.pow_(node.power)
+                factor = corrections[node] * count
+                if isinstance(factor, Tensor) or factor != 1:
+                    total.mul_(factor)
         self._ranks.add(flat)
-        totals = {name: view for view, (name, _, is_count) in zip(views, slots, strict=True) if not is_count}
-        return totals, {
-            name: view for view, (name, _, is_count) in zip(views, slots, strict=True) if is_count
-        }
+        return totals, counts
 
     def _roots(self, leaves: dict[Node, Any], values: dict[Node, Value]) -> list[Any]:
         known = dict(leaves)
@@ -222,11 +214,10 @@ class Replay:
         values: dict[Node, Value],
         weights: dict[Node, tuple[Tensor | None, Any]],
     ) -> Own | None:
-        """Some ranks lack a term. That is right if they had nothing to add to it, and the others' weights are as theirs."""
+        """Some ranks lack a term. That is right if they had nothing to add to it, and all weight the rest alike."""
         all_slopes = self._ranks.exchange(self._slopes(values, weights))
         for name, column in terms.items():
             slopes = [each[name] for each in all_slopes if name in each]
-            is_plain_sum = column.entry.role is Role.SUM and not column.has(Trait.NEEDS_TOTAL)
             if not any(slopes):
                 continue
             if not all(math.isclose(slope, slopes[0], rel_tol=1e-2) for slope in slopes):
@@ -243,8 +234,8 @@ class Replay:
                 in_python = column.has(Trait.IN_PYTHON) or any(
                     e.traits & Trait.IN_PYTHON for e in account.entries if e.role is Role.SUM
                 )
-                if not (is_plain_sum and (has_site or in_python)):
-                    why = f"rank {column.ranks[0]} has this term, and rank {rank} has not, although it has samples for it"
+                if not (column.is_plain_sum and (has_site or in_python)):
+                    why = f"rank {column.ranks[0]} has this term, and rank {rank} lacks it despite having samples"
                     cure = "decide on a branch from gpupin.total(x), so that all ranks take the same"
                     return Own(column.entry.site, why, [cure, PER_RANK])
         return None
@@ -269,6 +260,13 @@ class Replay:
         }
 
 
+def _change_nothing(values: dict[Node, Value], weights: dict[Node, tuple[Tensor | None, Any]]) -> bool:
+    """It is so in the usual step, which has a mean over equal shares."""
+    return all(value.factor == 1 for value in values.values()) and all(
+        total is None and not isinstance(slope, Tensor) and slope == 1 for total, slope in weights.values()
+    )
+
+
 def _weighted(node: Node, total: Tensor | None, slope: Any) -> Any:
     value = node.value  # type: ignore[attr-defined]
     if isinstance(node, Same):
@@ -281,7 +279,7 @@ def _weighted(node: Node, total: Tensor | None, slope: Any) -> Any:
     if not value.requires_grad:
         return total
     power = getattr(node, "power", 1)
-    return _Total.apply(value if power == 1 else value**power, total, slope)
+    return _Total.apply(value if power == 1 else value**power, total, slope)  # type: ignore[no-untyped-call]
 
 
 def _number(node: Number, value: Value) -> Any:

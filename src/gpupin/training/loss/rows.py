@@ -19,18 +19,8 @@ from gpupin.training.loss.step import step, thread
 # A factor of the first argument is a factor of the result.
 KEEPS_FACTORS = {
     *rules.RESHAPES,
-    *(
-        "unsqueeze",
-        "t",
-        "transpose",
-        "permute",
-        "expand",
-        "select",
-        "unbind",
-        "slice",
-        "index",
-        "masked_select",
-    ),
+    *("unsqueeze", "t", "transpose", "permute", "expand"),
+    *("select", "unbind", "slice", "index", "masked_select"),
     *("clone", "detach", "alias", "_to_copy", "neg", "sum", "mean"),
 }
 _KEEPS_POSITIVE_FACTORS = KEEPS_FACTORS | {"abs", "linalg_vector_norm", "clamp", "clamp_min", "amax"}
@@ -103,9 +93,9 @@ def kinds_after(call: Call, sources: list[Rows]) -> Sequence[Kind | None]:
         return [scaled]
     if name in ("add", "sub") and all(source.layout.dim is None for source in sources):
         return [_added(call, sources)]
-    if name in ("sum", "mean", "linalg_vector_norm") and sources[0].layout.dim is not None:
-        if kept := _within_one_sample(call, sources[0]):
-            return [kept]
+    may_reduce = name in ("sum", "mean", "linalg_vector_norm") and sources[0].layout.dim is not None
+    if may_reduce and (kept := _within_one_sample(call, sources[0])):
+        return [kept]
     if reduction := reductions.over_samples(call):
         return _reduced(call, sources, reduction)
     layouts = _layouts(call, sources)

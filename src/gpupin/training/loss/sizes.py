@@ -19,9 +19,8 @@ from gpupin.training.loss.step import thread
 
 _NAMES = ("__len__", "size", "shape", "numel", "nelement")
 _originals: dict[str, Any] = {}  # what Tensor itself had under each name, while they are watched
-askers: set[CodeType | None] = (
-    set()
-)  # the functions that have asked in this step. None is one that cannot be seen
+# The functions that have asked in this step. None is one that cannot be seen.
+askers: set[CodeType | None] = set()
 
 
 def asked() -> int:

@@ -34,9 +34,7 @@ class Step:
         self.events: deque[tuple[int, int]] = deque(maxlen=_KEPT_EVENTS)
         self.found_nothing = False  # a selection or a count was empty, for which a script may skip a term
         self.has_read = False
-        self.totals: set[float] = (
-            set()
-        )  # the numbers that total() has returned, which are the same on all ranks
+        self.totals: set[float] = set()  # the numbers that total() has returned
         self.own_values: dict[float, Own] = {}  # what was read from tensors of that kind
         self.lost_scales: set[Site] = set()  # of numbers that scaled only a part of a sum in Python
         self.drew_a_number = self.drew_noise = False

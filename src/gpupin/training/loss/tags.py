@@ -83,11 +83,12 @@ def is_whole(tensor: Tensor) -> bool:
 def _tag(tensor: Tensor, kind: Kind, memory: _Memory | None) -> None:
     if kind.made_in is None and not isinstance(kind, Own):
         kind.made_in = thread.module_call
-    tag = _tags[id(tensor)] = _Tag(tensor, _remove)
+    tag = _Tag(tensor, _remove)
     tag.key, tag.kind, tag.memory = id(tensor), kind, memory
+    _tags[tag.key] = tag
 
 
-def _remove(tag: Any, tags: dict[int, _Tag] = _tags) -> None:
+def _remove(tag: _Tag, tags: dict[int, _Tag] = _tags) -> None:
     if tags.get(tag.key) is tag:
         del tags[tag.key]
 
@@ -95,7 +96,7 @@ def _remove(tag: Any, tags: dict[int, _Tag] = _tags) -> None:
 def _purge() -> None:
     global _memories_after_purge
     for key, memory in list(_memories.items()):
-        if memory.storage.expired():  # type: ignore[no-untyped-call]
+        if memory.storage.expired():
             del _memories[key]
     _memories_after_purge = len(_memories)
 
@@ -108,9 +109,8 @@ def _kind_of_alias(tensor: Tensor, memory: _Memory) -> Kind:
         return Operation(sites.here(), "view", _view_of, (kind, *geometry), {})
     if isinstance(kind, Rows) and kind.layout.is_spread and not is_alike:
         dim = kind.layout.dim or 0
-        if (
-            layout := _layout_of_alias(tensor, kind.layout, memory.shape[dim], memory.strides[dim])
-        ) is not None:
+        layout = _layout_of_alias(tensor, kind.layout, memory.shape[dim], memory.strides[dim])
+        if layout is not None:
             return Rows(layout, kind.shares, is_assumed=kind.is_assumed, step=step.number)
         kind = None
     if kind is None or (isinstance(kind, Scaled) and not is_alike):

@@ -248,12 +248,13 @@ def as_one_term(node: Node) -> Term | None:
         return term
     if node.name not in LINEAR:
         return None
-    first, *others = found = [term for term in map(as_one_term, terms) if term] or [None]
-    if first is None or len(found) < len(terms):
+    found = [term for term in map(as_one_term, terms) if term]
+    if not found or len(found) < len(terms):
         return None
+    first, *others = found
     if first.count is None and any(each.is_live and not each.share for each in node.operands):
         return None
-    for other in filter(None, others):
+    for other in others:
         is_alike = first.count is other.count or (first.counts_rows and other.counts_rows)
         if not (is_alike or _are_equal(first.count, other.count)):
             return None

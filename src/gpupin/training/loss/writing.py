@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpupin.rowwise.layouts import Layout, MixedError, Owners
 from gpupin.training.loss import internals, rows, sites, tags, tail
-from gpupin.training.loss.kinds import Kind, Meant, Node, Own, Rows, Same, Scaled, newest
+from gpupin.training.loss.kinds import Kind, Meant, Node, Own, Rows, Same, Scaled, newest, shares_of
 from gpupin.training.loss.step import step, thread
 
 
@@ -51,19 +51,17 @@ def write(target: Tensor, kind: Kind | None, earlier: Before) -> None:
         elif base is not target and isinstance(of_base, Rows):
             tags.label(base, rows.derived(of_base.layout, [of_base, kind]))
     elif internals.base_of(target) is target or (tags.is_whole(target) and not is_one_sample):
-        tags.give(
-            target,
-            Own(kind.site, kind.why) if isinstance(kind, Scaled) and not tags.is_whole(target) else kind,
-            None if earlier.kind else sites.here(),
-        )
+        of_memory = kind.plain() if isinstance(kind, Scaled) and not tags.is_whole(target) else kind
+        tags.give(target, of_memory, None if earlier.kind else sites.here())
     else:
         base = internals.base_of(target)
         try:
             tags.give(base, _kind_of_base(base, target, kind, earlier), sites.here())
         except MixedError as why:
             is_meant = isinstance(kind, (Rows, Node)) and (thread.in_per_rank or kind.is_assumed)
-            shares = kind.shares if isinstance(kind, Rows) else frozenset([getattr(kind, "share", None)])
-            tags.give(base, Meant(shares) if is_meant else Own(sites.here(), f"the assignment {why}"))  # type: ignore[arg-type]
+            tags.give(
+                base, Meant(shares_of(kind)) if is_meant else Own(sites.here(), f"the assignment {why}")
+            )
     tags.label(target, kind)
 
 
@@ -76,7 +74,7 @@ def _joint(one: Rows, other: Rows) -> Rows:
 def _kind_of_base(base: Tensor, view: Tensor, kind: Kind, earlier: Before) -> Kind:
     of_base = tags.kind_of(base)
     if isinstance(kind, Own):
-        return Own(kind.site, kind.why, kind.cures) if isinstance(kind, Scaled) else kind
+        return kind.plain() if isinstance(kind, Scaled) else kind
     if isinstance(of_base, (Own, Meant)):
         return of_base
     if isinstance(kind, Meant):
