@@ -94,14 +94,14 @@ def test_a_parameter_outside_the_model(s, cases):
 
 
 def test_a_backward_that_fails_on_one_rank(s, cases):
-    model = cases.fit(s, cases.Net.render)
+    model = s.parallel(cases.Net())
     hidden = model.a(s.batch(0)[0])
     hidden.register_hook(lambda gradient: gradient / (1 / (1 - s.job.rank)))
     with pytest.raises(ZeroDivisionError) if s.is_rank(1) else raises("rank 1, in its backward"):
         model.c(model.b(hidden)).mean().backward()
 
 
-def test_in_a_quick_step_the_others_hear_of_a_fault_at_their_next_call(s, cases):
+def test_in_a_steady_step_the_others_hear_of_a_fault_at_their_next_call(s, cases):
     model = s.parallel(cases.Net())
     with pytest.raises(ZeroDivisionError) if s.is_rank(1) else nullcontext():
         for step in range(20):
@@ -113,13 +113,14 @@ def test_in_a_quick_step_the_others_hear_of_a_fault_at_their_next_call(s, cases)
         s.job.barrier()
 
 
-def test_a_loss_that_changes_on_one_rank_in_a_quick_step_is_warned_of(s, cases, recwarn):
-    def step(m, x, y, number):
-        loss = (m(x) - y).square().mean()
-        (loss + m.a(x).mean() if number == 18 and s.is_rank(1) else loss).backward()
-
-    cases.train(s, step)
-    assert s.is_rank(1) or "backward pass 19 had other terms" in warnings_of(s, recwarn)
+def test_a_loss_that_changes_on_one_rank_stops_even_a_steady_step(s, cases):
+    model, taken = s.parallel(cases.Net()), 0
+    with raises("rank 1 has this term, and rank 0 lacks it"):
+        for x, y in cases.loader(s, 100, 4):
+            loss = (model(x) - y).square().mean()
+            (loss + model.a(x).mean() if taken == 18 and s.is_rank(1) else loss).backward()
+            taken += 1
+    assert taken == 18
 
 
 def test_a_parameter_outside_the_model_that_is_stepped_only_now_and_then(s, cases, recwarn):
@@ -176,7 +177,7 @@ def test_one_loss_over_two_uneven_batches_needs_its_own_count(s, cases):
         return model
 
     assert cases.gap(lambda s: train(s, torch.mean), s.job) < 1e-6
-    with raises("mixes batches of 4 and 5 samples"):
+    with raises("`std` works across samples"):
         train(s, torch.std)
 
 
@@ -186,36 +187,19 @@ def warnings_of(s, recwarn):
     return said
 
 
-def test_what_cannot_match_one_process_is_warned_of(s, cases, recwarn):
+def test_batch_norm_dropout_and_a_norm_need_no_warning(s, cases, recwarn):
     from torch import nn
 
     model = s.parallel(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)))
     for x, _ in cases.loader(s, 4, 4):
         model(x).norm().backward()
-    said = warnings_of(s, recwarn)
-    assert s.is_rank(1) or all(words in said for words in ("BatchNorm sees only", "dropout", "takes a norm"))
+    assert not warnings_of(s, recwarn)
 
 
 @pytest.mark.parametrize("same", [True, False])
 def test_ranks_that_compute_the_same_gradient_are_told(s, cases, recwarn, same):
     cases.train(s, lambda m, x, y, _: m(x * 0 + 1 if same else x).mean().backward())
     assert s.is_rank(1) or ("gain nothing" in warnings_of(s, recwarn)) == same
-
-
-def test_sync_batch_norm_gives_one_processes_weights(s, cases):
-    from torch import nn
-
-    def train(s):
-        model = cases.Net(norm=nn.BatchNorm1d(4))
-        model = gpupin.parallel(model, sync_batch_norm=True) if s.job else model
-        optimizer = cases.sgd(model)
-        for x, y in cases.loader(s, 12, 7):
-            optimizer.zero_grad()
-            (model(model.norm(x)) - y).square().mean().backward()
-            optimizer.step()
-        return model
-
-    assert cases.gap(train, s.job) < 1e-6
 
 
 def test_a_frozen_parameter_that_drifts(s, cases):

@@ -31,12 +31,14 @@ def test_the_radiance_field_goes_from_one_gpu_to_several_by_four_lines(host):
     assert alone[-1][0] < alone[0][0]
 
 
-def test_a_rank_that_ends_early_is_named(host):
+def test_a_rank_that_ends_early_in_a_sharded_pass_is_named(host):
     script = host.script("""
         import torch, gpupin
         model = gpupin.parallel(torch.nn.Linear(1, 1))
-        for _ in range(2 - gpupin.init().rank):
-            model(torch.rand(1)).mean().backward()
+        for x in gpupin.shard(torch.utils.data.DataLoader(torch.rand(8, 1), 4)):
+            model(x).mean().backward()
+            if gpupin.init().rank:
+                break
     """)
     stderr = host.gpupin("launch", "--cpu", "--nproc", "2", script, status=1).stderr
     assert "rank 1 is at the end of the script after 1 backward passes" in stderr.splitlines()[-1]

@@ -238,3 +238,15 @@ def test_after_a_pass_ranks_that_were_seeded_alike_draw_alike_again():
     job.seed_per_rank()
     list(loader)
     assert len(set(everyones(torch.rand(1).item()))) == 2
+
+
+def test_the_history_of_the_scripts_own_batches_does_not_grow_for_ever():
+    from gpupin.training.batch_shares import Cut, Pass, Share
+
+    def size_after(steps):
+        within = Pass("batches", is_endless=True)
+        for _ in range(steps):
+            within.add(Share(Cut(1), 0, 2, within.name))
+        return len(within.cuts) + len(within.recent) + len(within.short_batches)
+
+    assert size_after(5000) == size_after(6000)

@@ -58,33 +58,41 @@ def test_there_is_one_extra_copy_of_the_gradients_at_most():
 
 
 @two_simulated_ranks
-def test_most_steps_wait_neither_for_the_gpu_nor_for_another_host(monkeypatch):
+def test_a_steady_step_does_not_wait_for_the_gpu():
     import torch
     from torch import nn
 
-    from gpupin.runtime.lockstep import Lockstep
-
-    job = gpupin.init(seed=0)
-    model = gpupin.parallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4).eval()))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    x, labels = (
-        torch.randn(4, 4, device=job.device) + job.rank,
-        torch.tensor([1, 2, -100, -100 * job.rank]).cuda(),
-    )
-    waits = []
-    for name in ("meet", "maximum", "exchange"):
-        waiting = getattr(Lockstep, name)
-        monkeypatch.setattr(
-            Lockstep, name, lambda *a, waiting=waiting, **k: waits.append(step) or waiting(*a, **k)
-        )
-    for step in range(32):
+    gpupin.init(seed=0)
+    model = gpupin.parallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    optimizer, scale = torch.optim.SGD(model.parameters(), 0.1), torch.tensor(4.0).cuda()
+    data = torch.utils.data.TensorDataset(torch.randn(256, 4), torch.tensor([1, 2, 3, -100, -100] * 52)[:256])
+    for step, (x, labels) in enumerate(gpupin.shard(torch.utils.data.DataLoader(data, 8))):
         torch.cuda.set_sync_debug_mode("error" if step > 16 else "default")
         output = model(x)
         masked = (output[:, 0] * (labels >= 0)).sum() / (labels >= 0).sum()
-        (nn.functional.cross_entropy(output, labels) + masked).backward()
+        loss = nn.functional.cross_entropy(output, labels) + masked + output.square().mean().sqrt() * len(x)
+        (loss * scale).backward()
         optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.set_sync_debug_mode("default")
+    assert step == 31
+
+
+@two_simulated_ranks
+def test_a_cuda_graph_may_capture_an_optimizers_step_alone(monkeypatch):
+    import torch
+
+    job = gpupin.init(seed=0)
+    model = gpupin.parallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    model(torch.ones(2, 1, device=job.device)).mean().backward()
+    optimizer.step()
+    before = model.bias.item()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    torch.cuda.set_sync_debug_mode("error")
+    optimizer.step()
     torch.cuda.set_sync_debug_mode("default")
-    assert max(waits) == 16
+    assert model.bias.item() == pytest.approx(before - 0.5)
 
 
 @two_simulated_ranks
@@ -112,9 +120,9 @@ def test_a_forward_through_sync_batch_norm_on_one_rank(in_local):
     from torch import nn
 
     job = gpupin.init(seed=0)
-    model = gpupin.parallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), sync_batch_norm=True)
-    x = torch.randn(8, 4, device=job.device) + job.rank
-    with nullcontext() if in_local else pytest.raises(gpupin.GpupinError, match=r"SyncBatchNorm(.|\n)*local"):
+    model = gpupin.parallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    x = gpupin.shard(torch.randn(16, 4))
+    with nullcontext() if in_local else pytest.raises(gpupin.GpupinError, match=r"BatchNorm(.|\n)*local"):
         for _ in range(2):
             model(x).pow(3).mean().backward()
             if job.is_main:
@@ -155,7 +163,7 @@ def test_all_reduces_overlap_a_compiled_backward(host):
                 return self.last(self.first(x))
 
         model = torch.compile(gpupin.parallel(Model()), backend=backend)
-        for _ in range(2):
+        for _ in range(3):
             events.clear()
             model(torch.randn(2, 600)).square().mean().backward()
         job.print(*events)

@@ -1,4 +1,4 @@
-"""Against the simulator's real limit: no error is injected."""
+"""Against the simulator's real limit."""
 
 import pytest
 
@@ -109,20 +109,58 @@ def test_if_one_sample_does_not_fit_it_shows_what_does_fill_the_gpu(host):
         assert text in stderr
 
 
+LOSSES = {
+    "a sum": lambda values, kept: values.sum(),
+    "a sum by the rows": lambda values, kept: values.sum() / len(values),
+    "a mean over tokens": lambda values, kept: values[kept].mean(),
+    "a masked sum by its count": lambda values, kept: (values * kept).sum() / kept.sum(),
+    "two means": lambda values, kept: values.mean() + 0.3 * values.square().mean(),
+}
+
+
+@pytest.mark.gpus(2, ranks=2, memory="1MiB", strict=True, mode="simulated")
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_piece_counts_as_it_would_in_the_whole_batch(name):
+    import torch
+
+    job, scratch = gpupin.init(seed=0), hungry_in("forward")
+    x, kept = torch.randn(13, 4), torch.arange(13) % 5 < 2
+    alone, model = make("cpu"), gpupin.parallel(make(job.device))
+    with gpupin.local():
+        LOSSES[name](alone(x)[:, 0].tanh(), kept).backward()
+    gpupin.backward(
+        lambda x, kept: LOSSES[name](scratch(model(x))[:, 0].tanh(), kept), *gpupin.shard((x, kept))
+    )
+    torch.testing.assert_close(model.weight.grad.cpu(), alone.weight.grad)
+
+
 @pytest.mark.gpus(1, memory="1MiB", mode="simulated")
-def test_splitting_a_sum_is_warned_of():
+def test_a_loss_that_cannot_be_split_stops_and_leaves_no_gradient():
     import torch
 
     model, scratch = make("cuda"), hungry_in("forward")
-    with pytest.warns(UserWarning, match="loss is a sum"):
-        gpupin.backward(lambda x: scratch(model(x)).sum(), torch.ones(6, 4).cuda())
+    with pytest.raises(gpupin.GpupinError, match="cannot be split, because the loss is no plain sum"):
+        gpupin.backward(lambda x: scratch(model(x)).square().mean().sqrt(), torch.ones(6, 4).cuda())
+    assert model.weight.grad is None
 
 
-@pytest.mark.gpus(1, memory="1MiB", mode="simulated")
-def test_splitting_a_mean_over_tokens_is_warned_of():
+@pytest.mark.gpus(1, mode="simulated")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "GET was unable to find an engine to execute this computation",
+    ],
+)
+def test_cudnns_words_for_no_memory_split_the_batch_too(text):
+    """The simulator has no cuDNN, so here the error is injected."""
     import torch
 
-    model, scratch = make("cuda"), hungry_in("forward")
-    x, kept = torch.ones(6, 4).cuda(), torch.arange(6).cuda() < 4
-    with pytest.warns(UserWarning, match="divides by another count"):
-        gpupin.backward(lambda x, kept: scratch(model(x))[kept].mean(), x, kept)
+    def loss_of(x):
+        if len(x) > 3:
+            raise RuntimeError(text)
+        return model(x).mean()
+
+    model = make("cuda")
+    gpupin.backward(loss_of, torch.ones(6, 4).cuda())
+    assert model.bias.grad.item() == pytest.approx(1)

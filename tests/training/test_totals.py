@@ -101,3 +101,40 @@ def test_a_running_sum_that_has_a_stand_in_is_warned_of():
     assert gpupin.total(seen) == 7
     with nullcontext() if job.rank else pytest.warns(UserWarning, match="count a sample twice"):
         gpupin.total(running)
+
+
+@pytest.mark.gpus(2, ranks=2, strict=True)
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_a_training_loops_running_loss_is_judged_apart_from_the_evaluation(recwarn, is_reduced):
+    import torch
+
+    job, model = gpupin.init(seed=0), gpupin.parallel(torch.nn.Linear(4, 1))
+    training, validation = (
+        gpupin.shard(torch.utils.data.DataLoader(torch.randn(32, 4), 8)) for _ in range(2)
+    )
+    for _ in range(2):
+        running = 0
+        for x in training:
+            loss = model(x).square().sum()
+            loss.backward()
+            running += loss.item()
+        if is_reduced:
+            gpupin.total(running)
+        with torch.no_grad():
+            gpupin.total(sum(model(x).sum().item() for x in validation))
+    said = [str(warning.message) for warning in recwarn if "one rank's share" in str(warning.message)]
+    assert len(said) == (job.is_main and not is_reduced)
+    assert all("loss = model(x).square().sum()" in text for text in said)
+
+
+def test_naming_total_does_not_change_which_batches_a_rank_gets(host):
+    script = host.script("""
+        import torch, gpupin
+        gpupin.init()
+        loader = gpupin.shard(torch.utils.data.DataLoader(range(9), 4))
+        with torch.no_grad():
+            before = len(list(loader))
+            gpupin.total
+            assert len(list(loader)) == before
+    """)
+    host.gpupin("launch", "--cpu", "--nproc", "2", script)

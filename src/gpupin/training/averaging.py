@@ -52,9 +52,9 @@ class Averager:
         self._parameters: list[Tensor] = []
         self._buckets: list[Bucket] = []
         self._unpacked: set[int] = set()  # the indices that are in no bucket yet
-        self._hooks: dict[
-            int, Any
-        ] = {}  # by index: on each bucket's last parameter, and on those in no bucket
+        # By index. They are on each bucket's last parameter, on the late ones, and on those in no bucket.
+        self._hooks: dict[int, Any] = {}
+        self._late: set[int] = set()  # their gradients have come after that of their bucket's last parameter
         self._history: tuple[tuple[int, ...], ...] = ()  # the buckets that each of the last passes used
         self._predictions: dict[Any, tuple[int, ...]] = {}  # what followed each such history
         self._full_passes = 0  # how many in a row have used every parameter on every rank
@@ -65,9 +65,8 @@ class Averager:
 
         # The backward that is running.
         self.listening = False  # whether it is one that the hooks must heed
-        self.has_nested = (
-            False  # whether it has run another backward, which alone can add to a gradient twice
-        )
+        # Whether it has run another backward, which alone can add to a gradient twice.
+        self.has_nested = False
         # The indices that have had a gradient since the last average. Those in no bucket are in order of arrival.
         self.unsent: dict[int, None] = {}
         self._plan: list[Bucket] = []  # the predicted buckets
@@ -96,7 +95,7 @@ class Averager:
         for hook in self._hooks.values():
             hook.remove()
         self._hooks, self._buckets, self._unpacked = {}, [], set(range(len(self._parameters)))
-        self._history, self._predictions, self._full_passes = (), {}, 0
+        self._history, self._predictions, self._full_passes, self._late = (), {}, 0, set()
 
     def accumulate(self, backward: Callable[[], Any]) -> Any:
         """Run a backward, and leave its gradients for the next `run`."""
@@ -125,6 +124,8 @@ class Averager:
     @contextmanager
     def _watching(self, plan: list[Bucket]) -> Iterator[None]:
         self._plan, self._sent, self._collectives_before = plan, 0, torch_compat.collectives_so_far()
+        if not self._late <= self._hooks.keys():
+            self._place_hooks()
         for bucket in self._buckets:
             bucket.begin()
         if self._streams:
@@ -174,7 +175,12 @@ class Averager:
             while self._sent < len(self._plan):
                 if self._streams:
                     self._streams.wait()
-                if not self._plan[self._sent].send_if_ready(self._group, self._lockstep.working):
+                bucket = self._plan[self._sent]
+                if not bucket.send_if_ready(self._group, self._lockstep.working):
+                    if index == bucket.indices[-1]:  # the order has changed, as it does once code is compiled
+                        self._late.update(
+                            i for i, has in zip(bucket.indices, bucket.arrived(), strict=True) if not has
+                        )
                     return
                 self._sent += 1
 
@@ -265,7 +271,10 @@ class Averager:
             return
         self._buckets += pack(indices, self._parameters, self._inventory.owners)
         self._unpacked.difference_update(indices)
-        watched = self._unpacked | {bucket.indices[-1] for bucket in self._buckets}
+        self._place_hooks()
+
+    def _place_hooks(self) -> None:
+        watched = self._unpacked | self._late | {bucket.indices[-1] for bucket in self._buckets}
         for index in self._hooks.keys() - watched:
             self._hooks.pop(index).remove()
         for index in watched - self._hooks.keys():

@@ -77,7 +77,7 @@ def _intercept() -> None:
         eps: float = 1e-5,
     ) -> Tensor:
         arguments = running_mean, running_var, weight, bias, training, momentum, eps
-        if not training or not _layers.are_any_shared:
+        if not training or not _layers.are_any_shared or thread.in_plain_batch_norm:
             return original(input, *arguments)
         return _in_training(original, input, arguments)
 
@@ -96,13 +96,13 @@ def _in_training(original: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor
     running_mean, running_var, weight, bias, _, momentum, eps = arguments
     team, own_tensor = engine.team(), weight if running_mean is None else running_mean
     if team is None or internals.is_fake(x):
-        return original(x, *arguments)  # type: ignore[no-any-return]
+        return _plain(original, x, arguments)
     kind = tags.kind_of(x) if thread.is_followed else thread.trusted_input
     if not torch_compat.in_backward():
         _layers.last_calls[id(own_tensor)] = _do_rows_count(kind, own_tensor)
     counts = _layers.last_calls.get(id(own_tensor))
     if counts is None:
-        return original(x, *arguments)  # type: ignore[no-any-return]
+        return _plain(original, x, arguments)
     is_followed = following.switch(False)
     try:
         if thread.is_rehearsing:
@@ -124,6 +124,15 @@ def _in_training(original: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor
         propagation.note_use(kind)
         tags.give(result, rows.derived(kind.layout, [kind]) if isinstance(kind, Rows) else kind)
     return result
+
+
+def _plain(original: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+    """Under a torch function mode the original hands itself over by its name, and so comes back to the replacement."""
+    thread.in_plain_batch_norm = True
+    try:
+        return original(x, *arguments)  # type: ignore[no-any-return]
+    finally:
+        thread.in_plain_batch_norm = False
 
 
 def _do_rows_count(kind: Kind | None, own_tensor: Tensor | None) -> bool | None:

@@ -89,19 +89,17 @@ def _gather_with_gradient(value: Tensor, has_rows: bool, lockstep: Lockstep, pad
 
 def _hint(value: Any) -> _Hint:
     kind = tags.kind_of(value) if isinstance(value, Tensor) else None
-    shares = kind.shares if isinstance(kind, (Rows, Meant)) and not getattr(kind, "is_assumed", False) else ()
+    shares = kind.shares if isinstance(kind, (Rows, Meant)) and not kind.is_assumed else ()
     return [share.cut for share in sorted(shares, key=lambda share: share.born) if not share.is_own]
 
 
 def _in_order(lengths: list[int], hints: Sequence[_Hint] | None) -> Iterator[tuple[int, slice]]:
     """The pieces of the result, each as a rank and some of its rows. Without hints they are no rows of samples."""
-    size = len(lengths)
-    if (
-        hints
-        and len(hints[0]) == 1
-        and all(hint == hints[0] for hint in hints)
-        and not _is_whole_pass(lengths)
-    ):
+    size, passes = len(lengths), training_state().batches.passes
+    is_of_one_batch = hints and len(hints[0]) == 1 and all(hint == hints[0] for hint in hints)
+    if hints and is_of_one_batch and not _is_whole_pass(lengths):
+        if passes and not passes[-1].finished:
+            passes[-1].spent = True
         # However many rows each sample has, those of one batch are in the order of the ranks.
         yield from ((rank, slice(0, length)) for rank, length in enumerate(lengths[: hints[0][0].total]))
         return

@@ -113,7 +113,8 @@ class _Try:
                     done.append(pieces.read_piece(loss, meanings))
                     weight = done[-1].own_weight(done[-1].terms[0])
                     unit = unit or weight * total / count  # so that the gradients keep their usual size
-                    self._backward(loss * (weight / (unit or 1)))
+                    if weight:  # the gradient of a piece without labels may be 0 / 0
+                        self._backward(loss * (weight / unit))
                     losses.append(loss.detach() * weight)
                 del loss
             with following.switched(False):

@@ -162,11 +162,8 @@ class Team:
 
     def _check_unfollowed(self, loss: Loss, accounts: list[Account]) -> None:
         """What has no kind should be the same on all ranks. If it is not, the share has got into it unseen."""
-        if (
-            not self.check_is_due
-            or self.lockstep.idle
-            or all(share.is_even for share in self._batches.current())
-        ):
+        is_due = self.check_is_due or self._steps_to_watch_sizes > 0
+        if not is_due or self.lockstep.idle or all(share.is_even for share in self._batches.current()):
             return
         has_entries = any(account.entries for account in accounts)
         if has_entries and not any(

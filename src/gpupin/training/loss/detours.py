@@ -1,4 +1,4 @@
-"""Values that leave torch and may come back into the loss: through `item()`, or through the script's own collectives."""
+"""Values that may come back into the loss after a detour: through `item()`, or through the script's collectives."""
 
 from collections.abc import Sequence
 from typing import Any

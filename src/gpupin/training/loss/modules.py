@@ -1,7 +1,7 @@
 """A module that has always kept the samples apart is trusted: it runs at full speed, and its summary is applied.
 
-So a steady step follows only the loss's own code. A trusted module is followed again now and then, and whenever it has
-made a number of autograd nodes that it had not made before, which shows that it has taken another path.
+So a steady step follows only the loss's own code. A trusted module is followed again now and then. If it makes a number
+of autograd nodes that it has not made before, it has taken another path, and is followed until it takes that again.
 """
 
 import weakref
@@ -32,7 +32,7 @@ from gpupin.training.loss.internals import set_compiler_callback
 from gpupin.training.loss.kinds import Kind, Meant, ModuleCall, Own, Rows
 from gpupin.training.loss.step import thread
 
-FIRST_CALLS, _AGAIN_EVERY, _AFTER_A_NEW_PATH = 16, 256, 2
+FIRST_CALLS, _AGAIN_EVERY, _AWAITING_A_PATH = 16, 256, 1024
 
 
 class _Record:
@@ -44,6 +44,7 @@ class _Record:
         self.is_distrusted = False
         self.calls, self.calls_to_follow = 0, FIRST_CALLS
         self.paths: set[int] = set()
+        self.awaited_path: int | None = None
 
     def distrust(self) -> None:
         self.is_distrusted = True
@@ -116,7 +117,7 @@ def _call(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
         following.switch(True)
     if (path := torch_compat.next_node_number() - nodes) not in record.paths:
         record.paths.add(path)
-        record.calls_to_follow = _AFTER_A_NEW_PATH
+        record.awaited_path, record.calls_to_follow = path, _AWAITING_A_PATH
     results = [tensor for tensor, _ in kinds_in(result)]
     if len(results) == len(record.summary):
         summaries.apply(record.summary, kinds, results)
@@ -159,8 +160,10 @@ def _follow(
         record.summary, record.is_of_one_sample = summary, is_single
     if summary is not None and not any(isinstance(value, (int, float)) for value in _members(result)):
         sizes.askers.intersection_update(askers)  # no size has left the module
-    record.paths.add(torch_compat.next_node_number() - nodes)
+    record.paths.add(path := torch_compat.next_node_number() - nodes)
     record.calls_to_follow = max(record.calls_to_follow - 1, 0)
+    if path == record.awaited_path:
+        record.awaited_path, record.calls_to_follow = None, 0
     return result
 
 

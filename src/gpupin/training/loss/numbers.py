@@ -79,6 +79,8 @@ class Meanings:
         seen = {n: value for n, value in enumerate(values) if value is not None and not math.isnan(value)}
         if not seen:
             return _by_memory(memory, accounts, rank)
+        if not all(map(math.isfinite, seen.values())):
+            return Value()  # the step overflows, and shows nothing
         if entry.traits & Trait.SIZES_UNWATCHED:
             entry = entry._replace(traits=entry.traits | memory.sizes_asked)
         else:
@@ -118,7 +120,9 @@ def _choose(
         open_rivals = [fit for fit in rivals if memory.fit or fit.site not in memory.rivals]
         fit, is_assumed = _among_equals(entry, first, open_rivals, accounts, list(seen)), bool(rivals)
     else:
-        fit = _among_counts(entry, fits, list(seen.values()), accounts, is_own_data or is_equal)
+        # Other counts may fit by chance, above all in a small batch.
+        kept = [fit for fit in fits if memory.fit and fit[:2] == memory.fit[:2]]
+        fit = _among_counts(entry, kept or fits, list(seen.values()), accounts, is_own_data or is_equal)
         is_assumed, memory.varies = False, True
     if memory.fit is None:
         was_wrong = fit is not None and not is_assumed and fit.site in memory.rivals
@@ -148,7 +152,7 @@ def _whole(name: tuple[int, int], accounts: Sequence[Account]) -> float:
 
 def _fits(seen: dict[int, float], accounts: Sequence[Account], rank: int, memory: _Memory) -> list[_Fit]:
     """The counts that the number goes with. Those that it does not are ruled out for good."""
-    if not any(seen.values()) or not all(map(math.isfinite, seen.values())):
+    if not any(seen.values()):
         return []
     fits: list[_Fit] = []
     tried: set[tuple[int, float]] = set()

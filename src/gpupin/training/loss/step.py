@@ -77,6 +77,7 @@ class _Thread(threading.local):
     module_call: ModuleCall | None = None  # the innermost one that is being followed
     began_with_gradients = False  # whether the outermost one did
     trusted_input: Kind | None = None  # while a trusted module runs, the kind of its first input
+    in_plain_batch_norm = False
     is_rehearsing = False  # a graph runs only to be looked at, so nothing collective may happen
     needs_other_ranks = False  # the node of a graph that is being rehearsed would have done so
 
