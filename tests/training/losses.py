@@ -184,6 +184,19 @@ def levels_that_some_ranks_skip(b):
     return 0.1 * loss + b.mse()
 
 
+def each_by_its_own_count(b):
+    """As in RetinaNet."""
+    chosen = [errors[labels < 2] for errors, labels in zip(b.errors, b.labels, strict=True)]
+    return sum(errors.sum() / max(1, errors.numel()) for errors in chosen) / len(chosen)
+
+
+def stacked_with_constants(b):
+    """As in FCOS, for images without boxes."""
+    pairs = zip(b.y, b.labels, strict=True)
+    targets = torch.stack([y if len(y[labels == 0]) else y.new_zeros(TOKENS) for y, labels in pairs])
+    return F.mse_loss(b.value[b.mask], targets[b.mask])
+
+
 def against_an_attack(b):
     x = b.x.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(F.mse_loss(b.model(x)[..., 0], b.y), x)
@@ -354,6 +367,12 @@ EXACT = {
     ),
     "a squeezed batch": lambda b: F.mse_loss(b.value[:, :1].squeeze(), b.y[:, :1].squeeze()),
     "levels that some ranks skip": levels_that_some_ranks_skip,
+    "each sample by its own count": each_by_its_own_count,
+    "samples stacked with constants": stacked_with_constants,
+    "a stack of parts": lambda b: torch.stack([error / len(b.x) for error in b.errors.mean(1)]).sum(),
+    "a spectrum": lambda b: (
+        torch.stft(b.logits.flatten(1), 8, 4, window=b.x.new_ones(8), return_complex=True).abs().mean()
+    ),
     "root": lambda b: b.mse().sqrt(),
     "logarithm": lambda b: b.mse().log10(),
     "norm": lambda b: 0.1 * (b.value - b.y).norm(),
@@ -402,6 +421,10 @@ STOPPED = {
         "table",
     ),
     "the rows inside each sample": (lambda b: (b.value / len(b.x)).tanh().mean(), "how many samples"),
+    "the rows inside a loop over samples": (
+        lambda b: sum((error / len(b.x)).tanh() for error in b.errors.mean(1)),
+        "only a part of a sum",
+    ),
     "a maximum that was read": (lambda b: (b.errors / b.errors.max().item()).mean(), "`max`"),
     "a mean that was read": (lambda b: b.mse() * b.ce().item(), "differs between the ranks"),
     "a branch on the rank's loss": (

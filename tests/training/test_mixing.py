@@ -59,7 +59,7 @@ def test_a_ranks_own_samples_may_enter_a_buffer_only_inside_per_rank(s, cases, h
         else:
             (model.centre.data if how == "through .data" else model.centre).lerp_(x.mean(0), 0.1)
 
-    with nullcontext() if is_meant else pytest.raises(gpupin.GpupinError, match="written to Net.centre"):
+    with nullcontext() if is_meant else pytest.raises(gpupin.GpupinError, match=r"written to Net.centre"):
         for step, (x, _) in enumerate(cases.loader(s, 80, 4)):
             if step >= 18:
                 with gpupin.per_rank() if is_meant else nullcontext():

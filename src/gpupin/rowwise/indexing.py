@@ -101,9 +101,8 @@ def _taken(call: Call, read_index: Reader) -> Layout:
         if (layout := call.layout_of(index))
     ]
     layout = call.layout_of(source)
-    if (
-        layout is None or layout.dim is None or not layout.is_spread
-    ):  # the source is a table that is looked up
+    if layout is None or layout.dim is None or not layout.is_spread:
+        # The source is a table that is looked up.
         return common([*by_data, *([layout] if layout else [])])
     if "mask" in call.arguments:
         return Layout(0, layout.owners.unordered())

@@ -92,6 +92,20 @@ def _slice(call: Call) -> Answer:
     return [Layout(dim, owners.between(range(tensor.shape[dim])[cut]))]
 
 
+def _strided(call: Call) -> Answer:
+    """torch.stft cuts its frames so. The samples stay apart if no other dimension reaches from one into the next."""
+    (tensor, dim, owners), output = _first(call), call.outputs[0]
+    length, stride = tensor.shape[dim], tensor.stride(dim)
+    geometry = list(zip(output.shape, output.stride(), strict=True))
+    reach = sum((size - 1) * step for size, step in geometry) - (length - 1) * stride
+    is_outermost = tensor.is_contiguous() and tensor.numel() == length * stride
+    if not is_outermost or (length, stride) not in geometry or reach >= stride:
+        return None
+    if output.storage_offset() != tensor.storage_offset():
+        return None
+    return [Layout(geometry.index((length, stride)), owners)]
+
+
 def _split(call: Call) -> Answer:
     tensor, dim, owners = _first(call)
     if call.dims(tensor) != [dim]:
@@ -253,14 +267,8 @@ def _connectionist_loss(call: Call) -> Answer:
 
 
 LOSSES = {
-    *(
-        "mse_loss",
-        "smooth_l1_loss",
-        "huber_loss",
-        "soft_margin_loss",
-        "nll_loss_forward",
-        "nll_loss2d_forward",
-    ),
+    *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"),
+    *("nll_loss_forward", "nll_loss2d_forward"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
 }
 PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
@@ -269,21 +277,8 @@ BATCH_NORMS = {
     *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
 }
 _ALONG_DIM = {
-    *(
-        "sum",
-        "mean",
-        "prod",
-        "nansum",
-        "amax",
-        "amin",
-        "aminmax",
-        "max",
-        "min",
-        "argmax",
-        "argmin",
-        "any",
-        "all",
-    ),
+    *("sum", "mean", "prod", "nansum", "any", "all"),
+    *("amax", "amin", "aminmax", "max", "min", "argmax", "argmin"),
     *("var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "logsumexp", "count_nonzero"),
     *("median", "nanmedian", "mode", "kthvalue", "topk", "sort", "flip", "roll", "glu", "linalg_cross"),
     *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "_softmax", "_log_softmax", "_safe_softmax"),
@@ -307,6 +302,7 @@ _RULES: dict[str, Callable[[Call], Answer]] = {
     "expand": _repeat,
     "repeat": _repeat,
     "slice": _slice,
+    "as_strided": _strided,
     **dict.fromkeys(("split", "split_with_sizes", "unsafe_split"), _split),
     "select": _select,
     "unbind": _select,

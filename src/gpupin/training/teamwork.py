@@ -25,6 +25,7 @@ from gpupin.training.loss import accounts as accounting
 from gpupin.training.loss import compiled, entering, numbers, replay, sites, sizes, tags
 from gpupin.training.loss.accounts import Account, Fact, Role
 from gpupin.training.loss.kinds import GATHER, PER_RANK, Node, Own, Same, is_from_shard
+from gpupin.training.loss.notes import NoteChecker
 from gpupin.training.loss.reading import Loss
 from gpupin.training.loss.step import step, thread
 from gpupin.training.models import Models
@@ -48,7 +49,7 @@ class Team:
         self.joining = lockstep.joining = Joining(self.averager, self.inventory, self.group, device)
         self.meanings = numbers.Meanings()
         self.in_pieces = False  # gpupin.backward() is weighting the pieces of a batch itself
-        self._following_tables: set[int] = set()
+        self._notes = NoteChecker(self.meanings)
         self._steps_to_watch_sizes = 0
 
     @property
@@ -146,7 +147,7 @@ class Team:
             self.inventory.check_weights()
         self._batches.note_backward(carries_state=any(each.facts & Fact.CARRIES_STATE for each in accounts))
         if any(account.notes for account in accounts):
-            numbers.check_notes(accounts, self._following_tables)
+            self._notes.check(accounts)
         if loss.outputs and not has_totals:
             self._check_unfollowed(loss, accounts)
         return replay.Replay(loss, accounts, self.meanings, self.joining.ranks()).starts()

@@ -40,6 +40,8 @@ class Note(NamedTuple):
     is_after_read: bool = False
     # It is the length of a table that samples were added into, which must follow the share.
     is_table: bool = False
+    # It scaled a single sample in a Python loop, so it may well be that sample's own, such as its number of boxes.
+    is_of_one_sample: bool = False
 
 
 Notes = frozenset[Note]
@@ -123,9 +125,11 @@ class Number(Node):
         self.is_after_read = False  # the script had read one of the rank's sums, from which it may have come
         self.sizes_asked = -1  # as sizes.asked() gave it
 
-    def as_note(self) -> Notes:
+    def as_note(self, *, of_one_sample: bool = False) -> Notes:
         if isinstance(self.value, (int, float)) and math.isfinite(self.value):
-            return frozenset([Note(self.site, self.value, self.is_after_read)])
+            return frozenset(
+                [Note(self.site, self.value, self.is_after_read, is_of_one_sample=of_one_sample)]
+            )
         return frozenset()
 
 

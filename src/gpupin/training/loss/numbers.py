@@ -9,11 +9,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpupin.errors import GpupinError
 from gpupin.training.loss.accounts import ROWS, Account, Entry, Fact, Trait
-from gpupin.training.loss.kinds import GATHER, PER_RANK, Note, Own
+from gpupin.training.loss.kinds import PER_RANK, Own
 
-_POWERS = (1, -1, 0.5, -0.5, 2, -2)
+POWERS = (1, -1, 0.5, -0.5, 2, -2)
 _EPSILON = 1e-3  # a count may have so much added, to guard a division
 _TOTAL_OF_COUNT = "gpupin.total(n) in place of a count n, such as len(x)"
 
@@ -58,12 +57,13 @@ class Meanings:
     def __init__(self) -> None:
         self._memories: dict[Hashable, _Memory] = {}
         self.counting_sites: set[int] = set()  # of the numbers that go with a count
+        self.own_sites: set[int] = set()  # of those that have been seen to be each sample's own
 
     def is_known(self, key: Hashable) -> bool:
         return key in self._memories
 
     def may_go_with(self, keys: Iterable[Hashable], site: int) -> bool:
-        forms = {(site, power) for power in _POWERS}
+        forms = {(site, power) for power in POWERS}
         return any(key not in self._memories or not forms <= self._memories[key].ruled_out for key in keys)
 
     def resolve(
@@ -77,6 +77,8 @@ class Meanings:
         """`values` has None for a rank that lacks the number, and NaN for one that has not read it."""
         memory, mine = self._memories.setdefault(key, _Memory()), values[rank]
         seen = {n: value for n, value in enumerate(values) if value is not None and not math.isnan(value)}
+        if entry.site.key in self.own_sites:
+            return Value()
         if not seen:
             return _by_memory(memory, accounts, rank)
         if not all(map(math.isfinite, seen.values())):
@@ -95,6 +97,8 @@ class Meanings:
             return Value(whole, whole / mine if mine else 1)
         fit = _choose(memory, entry, fits, seen, accounts, is_own_data)
         if fit is None:
+            if memory.varies and entry.traits & Trait.MAY_BE_OWN:
+                self.own_sites.add(entry.site.key)
             return Value()
         self.counting_sites.add(entry.site.key)
         if mine is None or math.isnan(mine):
@@ -111,10 +115,12 @@ def _choose(
     is_own_data: bool,
 ) -> _Fit | None:
     first = next(iter(seen.values()))
-    is_equal = all(_close(value, first) for value in seen.values())
-    rivals = [fit for fit in fits if not _close(fit.value, first)]
+    is_equal = all(close(value, first) for value in seen.values())
+    rivals = [fit for fit in fits if not close(fit.value, first)]
     if is_equal and fits and not rivals:
         return None  # every meaning gives the same value, so this step shows nothing
+    if is_equal and memory.varies and memory.fit is None:
+        return None  # it has differed without going with any count
     if is_equal and not memory.varies:
         # It keeps the meaning that it was given, whatever it equals by chance later on.
         open_rivals = [fit for fit in rivals if memory.fit or fit.site not in memory.rivals]
@@ -138,7 +144,7 @@ def _choose(
     return fit
 
 
-def _close(one: float, other: float) -> bool:
+def close(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=1e-6)  # a number may have passed through single precision
 
 
@@ -159,7 +165,7 @@ def _fits(seen: dict[int, float], accounts: Sequence[Account], rank: int, memory
     empty: set[int] = set()  # the sites of counts that show nothing in this step
     for name in dict.fromkeys(name for account in accounts for name in account.counts):
         site = name[0]
-        if not (powers := [power for power in _POWERS if (site, power) not in memory.ruled_out]):
+        if not (powers := [power for power in POWERS if (site, power) not in memory.ruled_out]):
             continue
         counts = [account.counts[name].local if name in account.counts else 0 for account in accounts]
         pairs = [(value, counts[n]) for n, value in seen.items() if counts[n] > 0]
@@ -171,7 +177,7 @@ def _fits(seen: dict[int, float], accounts: Sequence[Account], rank: int, memory
         tried.update((site, power) for power in powers)
         for power, ratio, shift in _forms(pairs, powers) if are_guards else ():
             # A single pair fits any form, so beside guards it must be a whole multiple.
-            if len(pairs) > 1 or len(seen) == 1 or (power == 1 and _close(ratio, round(ratio))):
+            if len(pairs) > 1 or len(seen) == 1 or (power == 1 and close(ratio, round(ratio))):
                 fits.append(_Fit(site, power, ratio, shift, counts[rank], _whole(name, accounts)))
     fitting = {(fit.site, fit.power) for fit in fits}
     memory.ruled_out |= {form for form in tried - fitting if form[0] not in empty}
@@ -187,7 +193,7 @@ def _forms(pairs: list[tuple[float, float]], powers: list[float]) -> list[tuple[
     return [
         (p, ratio, shift)
         for p, ratio, shift in forms
-        if all(_close(v, ratio * c**p + shift) for v, c in pairs)
+        if all(close(v, ratio * c**p + shift) for v, c in pairs)
     ]
 
 
@@ -202,11 +208,11 @@ def _among_counts(
     entry: Entry, fits: list[_Fit], values: list[float], accounts: Sequence[Account], is_excused: bool
 ) -> _Fit | None:
     """The number is no constant. None leaves each rank its own value."""
+    if entry.traits & Trait.MAY_BE_OWN and entry.traits & Trait.IS_INT:
+        fits = [fit for fit in fits if fit.power == 1]  # small whole numbers fit other powers by chance
     exact = [fit for fit in fits if fit.is_exact]
     fits = exact or [fit for fit in fits if fit.site == ROWS and abs(fit.power) == 1] or fits
-    if fits and (
-        exact or all(_close(fit.value, fits[0].value) for fit in fits if fit.power == fits[0].power)
-    ):
+    if fits and (exact or all(close(fit.value, fits[0].value) for fit in fits if fit.power == fits[0].power)):
         return fits[0]
     is_random = (
         all(account.facts & Fact.IS_RANDOM for account in accounts) and not entry.traits & Trait.AFTER_READ
@@ -251,48 +257,7 @@ def _may_come_from_rows(traits: int, value: float, account: Account) -> bool:
         is_loaders = value in account.loader_sizes and not (value == 2 * rows and is_asked_here)
         return value % rows == 0 and not is_loaders
     if traits & Trait.SCALES_A_SUM:
-        return value != 1 and any(_close(value * rows, numerator) for numerator in (1, 0.5))
+        return value != 1 and any(close(value * rows, numerator) for numerator in (1, 0.5))
     # A mean is often divided by the steps of accumulation, which may equal the rows.
     is_suspect = traits & (Trait.MULTIPLIES | Trait.SCALES_A_PENALTY) and traits & Trait.IS_INT
     return bool(is_suspect) and value == rows and (rows > 1 or is_asked_here)
-
-
-def check_notes(accounts: Sequence[Account], following_tables: set[int]) -> None:
-    """Raise if a number that went into each sample's value has come from the rank's share.
-
-    Others may well differ, such as a padded length or a random scale. `following_tables` is remembered by the caller.
-    """
-    by_site: dict[tuple[int, bool], dict[int, list[Note]]] = {}
-    for rank, account in enumerate(accounts):
-        for note in account.notes:
-            by_site.setdefault((note.site.key, note.is_table), {}).setdefault(rank, []).append(note)
-    for (key, is_table), by_rank in sorted(by_site.items()):
-        note = min(next(iter(by_rank.values())))
-        values = [sorted(each.value for each in notes) for notes in by_rank.values()]
-        rows = [accounts[rank].rows for rank in by_rank]
-        differ = any(each != values[0] for each in values)
-        if is_table and differ:
-            following_tables.add(key)
-        elif is_table and len(set(rows)) > 1 and key not in following_tables:
-            raise _error(note, "samples are added into a table that does not grow with the batch")
-        elif differ and any(each.is_after_read for notes in by_rank.values() for each in notes):
-            longest = max(values, key=len)
-            if not all(set(each) <= set(longest) for each in values):
-                raise _error(
-                    note, "each sample's value depends on a number that was read from this rank's samples"
-                )
-        elif differ and all(rows) and any(_goes_with(values, rows, power) for power in _POWERS):
-            raise _error(note, "each sample's value depends on how many samples this rank has")
-
-
-def _goes_with(values: list[list[float]], rows: list[float], power: float) -> bool:
-    scaled = [[value / count**power for value in each] for each, count in zip(values, rows, strict=True)]
-    return (
-        any(value and all(any(_close(value, v) for v in each) for each in scaled) for value in scaled[0])
-        and len(set(rows)) > 1
-        and len(values[0]) == 1
-    )
-
-
-def _error(note: Note, why: str) -> GpupinError:
-    return Own(note.site, why, [GATHER, PER_RANK]).error()

@@ -129,14 +129,6 @@ class Loss:
             entry, value = self._entry(node, bisect.bisect_left(times, node.born), meanings)
             entries.append(entry)
             values.append(value)
-        if step.lost_scales and self.parts:
-            counting = meanings.counting_sites
-            for site in (
-                site
-                for site in step.lost_scales
-                if site.key in counting and all(e.site != site for e in entries)
-            ):
-                self.objection = Own(site, "a count divides only a part of a sum that is made in Python")
         is_nonlinear = any(root and root.form is Form.OTHER for root in self.roots)
         for holds, fact in (
             (self.found_nothing, Fact.FOUND_NOTHING),

@@ -40,11 +40,9 @@ def derived(layout: Layout, sources: Sequence[Rows], notes: Notes = frozenset(),
     for source in sources:
         if source.step == step.number and source.notes is not notes:
             notes = notes | source.notes if notes else source.notes
-        if lost := [scale for scale in source.scales if scale not in kept]:
-            if source.layout.dim is None:
-                step.lost_scales.update(scale.site for scale in lost)
-            else:
-                notes = notes.union(*(scale.as_note() for scale in lost))
+        for scale in source.scales:
+            if scale not in kept:
+                notes = notes | scale.as_note(of_one_sample=source.layout.dim is None)
     is_assumed = all(source.is_assumed for source in sources)
     return Rows(layout, joint_shares(sources), notes, is_assumed=is_assumed, step=step.number, **changes)
 
@@ -102,6 +100,8 @@ def kinds_after(call: Call, sources: list[Rows]) -> Sequence[Kind | None]:
     changes: dict[str, Any] = {}
     if name in KEEPS_FACTORS and call.batched[0][0] is call.arguments.get("self"):
         changes = {"scales": sources[0].scales, "is_summed": sources[0].is_summed}
+    if name in ("cat", "stack") and len(sources) == len(call.arguments["tensors"]):
+        changes["scales"], sources = _factored_out(sources)
     if name in LIKE or (name in KEEPS_FACTORS and all(source.is_blank for source in sources)):
         changes["is_blank"] = True
     notes = _notes(call) if call.operator.is_pointwise and sources[0].layout.dim is not None else frozenset()
@@ -137,6 +137,8 @@ def _layouts(call: Call, sources: list[Rows]) -> Sequence[Layout | None]:
     name, (tensor, before) = call.operator.name, call.batched[0]
     if name in rules.RESHAPES and before.is_spread:
         return [_reshaped(call, before)]
+    if name == "stack" and (batch := _stacked_batch(call, sources)):
+        return [batch]
     layouts = rules.layouts_after(call, _read_index)
     if layouts is None:
         key: Any = (call.operator,)
@@ -157,6 +159,17 @@ def _layouts(call: Call, sources: list[Rows]) -> Sequence[Layout | None]:
         if not covers(result.owners.samples, shares):
             return [Layout(result.dim, among(Owners(share.samples) for share in shares))]
     return layouts
+
+
+def _stacked_batch(call: Call, sources: list[Rows]) -> Layout | None:
+    """Each sample is in its own place in the stack, but some are constants, as for an image without boxes."""
+    parts, samples = call.arguments["tensors"], newest(sources[0].shares).samples
+    if not step.found_nothing or not len(sources) < len(parts) == len(samples):
+        return None
+    for part, sample in zip(parts, samples, strict=True):
+        if call.layout_of(part) not in (None, Layout(None, Owners((sample,)))):
+            return None
+    return Layout(call.arguments["dim"] % call.outputs[0].ndim, Owners(samples))
 
 
 def _reshaped(call: Call, before: Layout) -> Layout | None:
@@ -233,21 +246,30 @@ def _added(call: Call, sources: list[Rows]) -> Rows:
     owners = among(all_owners)
     if all(each.repeat for each in all_owners):
         owners = Owners(owners.samples)
-    first, last = sources[0], sources[-1]
+    first = sources[0]
     other = next((value for value in call.arguments.values() if not call.layout_of(value)), None)
     is_start = len(sources) == 1 and (
         other == 0 if type(other) in (int, float) else bool(call.operator.written)
     )
     scales = first.scales if is_start else ()
     if len(sources) == 2:
-        theirs = [(scale.value, scale.power) for scale in last.scales if not isinstance(scale.value, Tensor)]
-        scales = tuple(
-            s for s in first.scales if not isinstance(s.value, Tensor) and (s.value, s.power) in theirs
-        )
-        kept = [(scale.value, scale.power) for scale in scales]
-        rest = tuple(s for s in last.scales if isinstance(s.value, Tensor) or (s.value, s.power) not in kept)
-        sources = [first, dataclasses.replace(last, scales=rest)]
+        scales, sources = _factored_out(sources)
     return derived(Layout(None, owners), sources, scales=scales, is_summed=is_start or first.is_summed)
+
+
+def _factored_out(sources: list[Rows]) -> tuple[tuple[Number, ...], list[Rows]]:
+    """The first source's scales that all others have too, and the sources without the others' copies of these."""
+
+    def form(scale: Number) -> object:
+        return scale if isinstance(scale.value, Tensor) else (scale.value, scale.power)
+
+    first, *others = sources
+    shared = set(map(form, first.scales)).intersection(*(map(form, other.scales) for other in others))
+    rest = [
+        dataclasses.replace(other, scales=tuple(scale for scale in other.scales if form(scale) not in shared))
+        for other in others
+    ]
+    return tuple(scale for scale in first.scales if form(scale) in shared), [first, *rest]
 
 
 def _reduced(call: Call, sources: list[Rows], reduction: reductions.Reduction) -> list[Kind | None]:

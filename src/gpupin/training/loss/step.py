@@ -36,7 +36,6 @@ class Step:
         self.has_read = False
         self.totals: set[float] = set()  # the numbers that total() has returned
         self.own_values: dict[float, Own] = {}  # what was read from tensors of that kind
-        self.lost_scales: set[Site] = set()  # of numbers that scaled only a part of a sum in Python
         self.drew_a_number = self.drew_noise = False
         self._generators = _mark_of_generators()
 

@@ -100,6 +100,8 @@ def record(
     operands = Operands(
         list(map(operand, args)), {name: operand(v) for name, v in kwargs.items() if name != "out"}
     )
+    if operator.name == "copy" and id(args[0]) not in kinds:
+        operands.args[0] = Same(sites.here(), args[0].detach())  # it gives only its shape
     if operator.name in ("mul", "div") and len(args) == 2:
         operands.args[:] = _factors(operator.name, *operands.args)
     return operands
