@@ -197,6 +197,19 @@ def stacked_with_constants(b):
     return F.mse_loss(b.value[b.mask], targets[b.mask])
 
 
+def diagonal_of_all_overlaps(b):
+    """As in DETR."""
+    corners = torch.minimum(b.value[:, None, :2], b.y[:, :2]).exp()
+    overlaps = corners[:, :, 0] * corners[:, :, 1] / (b.value[:, None, 2].exp() + b.y[:, 2].exp())
+    return overlaps.diag().mean()
+
+
+def rows_found_by_offsets(b):
+    """As with packed tokens."""
+    ends = b.mask.sum(1).cumsum(0)
+    return b.errors[b.mask][ends - 1].mean()
+
+
 def against_an_attack(b):
     x = b.x.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(F.mse_loss(b.model(x)[..., 0], b.y), x)
@@ -373,6 +386,8 @@ EXACT = {
     "a spectrum": lambda b: (
         torch.stft(b.logits.flatten(1), 8, 4, window=b.x.new_ones(8), return_complex=True).abs().mean()
     ),
+    "the diagonal of all overlaps": diagonal_of_all_overlaps,
+    "rows found by offsets": rows_found_by_offsets,
     "root": lambda b: b.mse().sqrt(),
     "logarithm": lambda b: b.mse().log10(),
     "norm": lambda b: 0.1 * (b.value - b.y).norm(),
@@ -411,6 +426,7 @@ STOPPED = {
     "variance": (lambda b: b.mse() + b.value.var(), "`var` works across samples"),
     "centred": (lambda b: (b.value - b.value.mean()).square().mean(), "depend on a sum or mean"),
     "in-batch negatives": (lambda b: contrastive(b.value, b.y), "pairs every sample with every other"),
+    "beside the diagonal": (lambda b: (b.value[:, :1] * b.y[:, 0]).diag(1).mean(), "pairs every sample"),
     "mixup": (lambda b: b.model(0.7 * b.x + 0.3 * b.x.flip(0)).square().mean(), "works across samples"),
     "neighbours": (lambda b: (b.value[1:] - b.value[:-1]).square().mean(), "pairs different samples"),
     "the first samples": (lambda b: b.errors[:2].mean(), "only some of the rank's samples"),

@@ -162,7 +162,8 @@ def _written(call: Call) -> Layout:
         if _is_mask(index) and (layout := call.layout_of(index)):
             return layout.moved(target.ndim - index.ndim if "mask" in call.arguments else dim)
     tensor, layout = next(pair for pair in reversed(call.batched) if pair[1].is_spread)
-    if _is_over_index(call, tensor, layout):
+    # An assignment drops the leading dimension of a single row, so the indices tell where that goes.
+    if fills_a_table(call) if layout.owners.is_single else _is_over_index(call, tensor, layout):
         return Layout(min(indices), among(layout.owners for _, layout in call.batched))
     return layout.moved(target.ndim - tensor.ndim)
 

@@ -11,7 +11,7 @@ from gpupin.rowwise import rules
 from gpupin.rowwise.layouts import SQUEEZED, MixedError
 from gpupin.rowwise.operators import LIKE, Call, Operator, tensors_in
 from gpupin.training.batch_shares import Share
-from gpupin.training.loss import detours, internals, python_sums, rows, sites, tags, tail, writing
+from gpupin.training.loss import detours, internals, pairs, python_sums, rows, sites, tags, tail, writing
 from gpupin.training.loss.kinds import (
     STATISTIC,
     Kind,
@@ -127,7 +127,7 @@ class _Work:
                 if isinstance(own, Scaled) and not more and not thread.in_per_rank:
                     self.result = self._scaled_again(own, args, kwargs)
                 else:
-                    self.result = self._own(own)
+                    self.result = self._in_a_table_of_pairs() or self._own(own)
             elif operator.name.startswith("_foreach") and kinds:
                 raise MixedError("works on a list of tensors, some of which are this rank's own")
             elif self._is_in_tail() or (
@@ -185,7 +185,13 @@ class _Work:
             return self._meant()
         if sources := self._single_samples():
             return rows.derived(sources[0].layout.along(SQUEEZED), sources)
-        return Own(sites.here(), f"`{self.operator.name.lstrip('_')}` {why}")
+        return self._in_a_table_of_pairs() or Own(sites.here(), f"`{self.operator.name.lstrip('_')}` {why}")
+
+    def _in_a_table_of_pairs(self) -> Kind | None:
+        given = [(tensor, self.kinds[id(tensor)]) for tensor in self.tensors if id(tensor) in self.kinds]
+        if thread.in_per_rank or len(given) < len(self.kinds):
+            return None
+        return pairs.kind_after(self.operator, self.arguments, given)
 
     def _single_samples(self) -> list[Rows]:
         """A rank with one sample cannot be sure of its dimension. It leaves the verdict to batches that have more."""
@@ -201,7 +207,7 @@ class _Work:
     def _own(self, own: Own) -> Kind:
         if thread.in_per_rank and (shares := self._shares()):
             return Meant(shares)
-        return own.plain() if isinstance(own, Scaled) else own
+        return own.plain() if isinstance(own, (Scaled, pairs.Pairs)) else own
 
     def _shares(self) -> frozenset[Share]:
         spread = [kind for kind in self.kinds.values() if isinstance(kind, (Rows, Meant))]
