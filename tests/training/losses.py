@@ -427,6 +427,7 @@ STOPPED = {
     "centred": (lambda b: (b.value - b.value.mean()).square().mean(), "depend on a sum or mean"),
     "in-batch negatives": (lambda b: contrastive(b.value, b.y), "pairs every sample with every other"),
     "beside the diagonal": (lambda b: (b.value[:, :1] * b.y[:, 0]).diag(1).mean(), "pairs every sample"),
+    "a capacity": (lambda b: b.errors[b.mask[:, 0].cumsum(0) <= 8].mean(), "running sum"),
     "mixup": (lambda b: b.model(0.7 * b.x + 0.3 * b.x.flip(0)).square().mean(), "works across samples"),
     "neighbours": (lambda b: (b.value[1:] - b.value[:-1]).square().mean(), "pairs different samples"),
     "the first samples": (lambda b: b.errors[:2].mean(), "only some of the rank's samples"),

@@ -166,9 +166,8 @@ def _along_dim(call: Call) -> Answer:
         return None
     layout, dims = common([layout for _, layout in call.batched]), call.dims(tensor)
     if layout.dim in dims:
-        # Lengths are sorted to pack sequences, and are added up to find where each sample's rows begin.
-        if call.operator.name in ("sort", "cumsum") and tensor.ndim == 1 and not tensor.is_floating_point():
-            return [Layout(0, layout.owners.unordered())] * len(call.outputs)
+        if call.operator.name == "sort" and tensor.ndim == 1 and not tensor.is_floating_point():
+            return [Layout(0, layout.owners.unordered())] * 2  # lengths are sorted, to pack sequences
         raise MixedError("works across samples")
     if call.operator.name == "roll" and not call.arguments["dims"]:
         raise MixedError("works across samples")

@@ -203,8 +203,13 @@ class Rows(Kind):
     is_assumed: bool = False
     is_summed: bool = False  # it is a sum in Python that began at 0, though it may be of one sample
     is_relative: bool = False  # it is the gradient of a mean, and so is off by a positive factor
+    is_offset: bool = False  # it says where rows lie in this rank's share, so it may only be an index
     is_blank: bool = False  # it has only the shape of rows, as after empty_like()
     step: int = 0  # the notes of earlier steps have been checked
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.is_relative or self.is_offset
 
 
 @dataclass(eq=False)

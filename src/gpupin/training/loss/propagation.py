@@ -11,7 +11,18 @@ from gpupin.rowwise import rules
 from gpupin.rowwise.layouts import SQUEEZED, MixedError
 from gpupin.rowwise.operators import LIKE, Call, Operator, tensors_in
 from gpupin.training.batch_shares import Share
-from gpupin.training.loss import detours, internals, pairs, python_sums, rows, sites, tags, tail, writing
+from gpupin.training.loss import (
+    detours,
+    internals,
+    pairs,
+    python_sums,
+    restricted,
+    rows,
+    sites,
+    tags,
+    tail,
+    writing,
+)
 from gpupin.training.loss.kinds import (
     STATISTIC,
     Kind,
@@ -162,7 +173,7 @@ class _Work:
     def _rows(self, outputs: list[Tensor]) -> Sequence[Kind | None]:
         def attempt(batched: list[tuple[Tensor, Rows]]) -> Sequence[Kind | None]:
             call = Call(self.operator, self.arguments, [(t, kind.layout) for t, kind in batched], outputs)
-            return rows.kinds_after(call, [kind for _, kind in batched])
+            return restricted.kinds_after(call, [kind for _, kind in batched])
 
         batched = self._batched()
         if (
@@ -197,7 +208,7 @@ class _Work:
         """A rank with one sample cannot be sure of its dimension. It leaves the verdict to batches that have more."""
         sources = [kind for kind in self.kinds.values() if isinstance(kind, Rows)]
         if len(sources) < len(self.kinds) or any(
-            kind.is_relative or kind.layout.dim is None for kind in sources
+            kind.is_restricted or kind.layout.dim is None for kind in sources
         ):
             return []
         shares = rows.joint_shares(sources)

@@ -23,8 +23,6 @@ KEEPS_FACTORS = {
     *("select", "unbind", "slice", "index", "masked_select"),
     *("clone", "detach", "alias", "_to_copy", "neg", "sum", "mean"),
 }
-_KEEPS_POSITIVE_FACTORS = KEEPS_FACTORS | {"abs", "linalg_vector_norm", "clamp", "clamp_min", "amax"}
-_EPSILON = 1e-5  # so small a number only guards a division
 
 _findings: dict[Any, list[probing.Finding]] = {}
 # What each site has been seen to do with several samples. A rank that has only one cannot always tell.
@@ -85,8 +83,6 @@ def is_number(value: Any) -> bool:
 def kinds_after(call: Call, sources: list[Rows]) -> Sequence[Kind | None]:
     """`sources` are the kinds of `call.batched`. It raises `MixedError`."""
     name = call.operator.name
-    if any(source.is_relative for source in sources):
-        return _after_relative(call, sources)
     if name in ("mul", "div") and (scaled := _scaled(call, sources)):
         return [scaled]
     if name in ("add", "sub") and all(source.layout.dim is None for source in sources):
@@ -310,28 +306,3 @@ def _reduced(call: Call, sources: list[Rows], reduction: reductions.Reduction) -
 def check_stand_ins(shares: frozenset[Share]) -> None:
     if len(shares) > 1 and len({share.is_stand_in for share in shares if not share.is_own}) > 1:
         raise MixedError("adds up two batches, of which one has fewer samples than there are ranks")
-
-
-def _after_relative(call: Call, sources: list[Rows]) -> Sequence[Kind | None]:
-    """Attacks on a model take the sign or the direction of a gradient, which its factor does not change."""
-    name, plain = call.operator.name, [dataclasses.replace(source, is_relative=False) for source in sources]
-    numbers = [abs(value) for value in call.arguments.values() if type(value) is float]
-    are_relative = [source.is_relative for source in sources]
-    if name in ("sign", "sgn", *LIKE) or (name == "div" and are_relative == [True, True]):
-        return kinds_after(call, plain)
-    is_guard = (
-        name in ("add", "clamp", "clamp_min") and len(sources) == 1 and numbers and max(numbers) <= _EPSILON
-    )
-    is_product = (
-        name in ("mul", "div") and are_relative.count(True) == 1 and (name == "mul" or are_relative[0])
-    )
-    results = (
-        kinds_after(call, plain)
-        if is_guard or is_product or name in _KEEPS_POSITIVE_FACTORS - {"clamp", "clamp_min"}
-        else []
-    )
-    if not results or not all(isinstance(result, Rows) for result in results):
-        raise MixedError(
-            "uses the gradient of this rank's own mean. The gradient of a sum is each sample's own"
-        )
-    return [dataclasses.replace(result, is_relative=True) for result in results if isinstance(result, Rows)]

@@ -34,7 +34,7 @@ def signature(kinds: Sequence[Kind | None]) -> Hashable | None:
     """A summary holds for inputs with the same signature. It is None for inputs that must be followed."""
     found: list[object] = [thread.in_per_rank]
     for kind in kinds:
-        if isinstance(kind, Rows) and not kind.is_relative and not kind.layout.owners.is_part:
+        if isinstance(kind, Rows) and not kind.is_restricted and not kind.layout.owners.is_part:
             found.append((kind.layout.dim, kind.is_assumed))
         elif kind is None or isinstance(kind, Meant):
             found.append(kind is None)
@@ -61,7 +61,7 @@ def summarize(inputs: Sequence[Kind | None], results: Sequence[tuple[Tensor, Kin
 
 def _order(tensor: Tensor, kind: Rows, sources: list[Rows]) -> _Order | None:
     owners = kind.layout.owners
-    if not sources or kind.is_relative or owners.is_part or kind.shares != rows.joint_shares(sources):
+    if not sources or kind.is_restricted or owners.is_part or kind.shares != rows.joint_shares(sources):
         return None
     first = sources[0].layout.owners
     if set(owners.samples) != {sample for source in sources for sample in source.layout.owners.samples}:
