@@ -9,7 +9,7 @@ import sys
 
 TYPE_CHECKING = False
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "GpupinError": "gpupin.errors",

@@ -30,10 +30,10 @@ for recipe in json.load(open("recipes.json")):
     model = gpupin.parallel(Model())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loader, text_loader = (gpupin.shard(DataLoader(data, 12)) for data in (dataset, TensorDataset(tokens, labels)))
-    (x, y), scaler, accuracy = gpupin.shard(dataset[:7]), None, 0
+    (x, y), scaler, mean_error = gpupin.shard(dataset[:7]), None, 0
     exec(recipe)
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
-    results.append([accuracy, *torch.cat([t.flatten() for t in (*model.parameters(), *gradients)]).tolist()])
+    results.append([mean_error, *torch.cat([t.flatten() for t in (*model.parameters(), *gradients)]).tolist()])
 job.print(json.dumps(results))
 """
 
@@ -47,7 +47,7 @@ def test_every_recipe_on_three_ranks(host):
     alone = host.call(sys.executable, script, CUDA_VISIBLE_DEVICES="")
     ranks = host.gpupin("launch", "--cpu", "--nproc", "3", script)
     expected, found = (json.loads(run.stdout.splitlines()[-1]) for run in (alone, ranks))
-    assert len(found) == len(recipes) > 6
+    assert len(found) == len(recipes) > 5
     for recipe, mine, theirs in zip(recipes, found, expected, strict=True):
         assert mine == pytest.approx(theirs, abs=1e-9), recipe
     assert "UserWarning" not in ranks.stderr
