@@ -60,7 +60,9 @@ def compare(name: str, base: Any) -> None:
     data = TensorDataset(torch.randn(samples, base[0].in_features), torch.randint(8, (samples,)))
     rivals = {}
     for kind in ("DDP", "DDP again"):
-        model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(base).to(job.device))
+        # Without a group of its own, SyncBatchNorm would keep to its rank inside gpupin.local().
+        model = copy.deepcopy(base).to(job.device)
+        model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model, torch.distributed.group.WORLD)
         loader = DataLoader(data, ROWS, sampler=DistributedSampler(data))
         rivals[kind] = stepper(DistributedDataParallel(model), loader, job.device)
     model = gpupin.parallel(base)

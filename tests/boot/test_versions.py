@@ -25,7 +25,8 @@ NOT_TORCHS = {
 }
 
 
-def names_used(tree):
+def names_used(tree, has_operators):
+    in_text = r"torch\.[\w.]+" if has_operators else r"torch\.[\w.]+|_[a-z]\w+"
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             yield node.attr
@@ -35,7 +36,7 @@ def names_used(tree):
             yield from node.name.split(".")
         elif isinstance(node, ast.ImportFrom):
             yield from node.module.split(".")
-        elif isinstance(node, ast.Constant) and re.fullmatch(r"torch\.[\w.]+|_[a-z]\w+", str(node.value)):
+        elif isinstance(node, ast.Constant) and re.fullmatch(in_text, str(node.value)):
             yield from node.value.split(".")
 
 
@@ -52,6 +53,7 @@ def names_defined(tree):
 
 def test_private_and_changing_names_of_torch_are_only_in_torch_compat():
     # `check` and `explain` name torch's internals only as text to find in users' code and logs.
+    # `rowwise` and `loss` have tables of operators' names, in which one that a release lacks does no harm.
     exempt = ("simulator", "check", "explain", "torch_compat.py", "internals.py")
     files = [path for path in SOURCE.rglob("*.py") if set(path.relative_to(SOURCE).parts).isdisjoint(exempt)]
     assert len(files) > 90
@@ -59,7 +61,7 @@ def test_private_and_changing_names_of_torch_are_only_in_torch_compat():
     for path in files:
         tree = ast.parse(path.read_text())
         allowed = NOT_TORCHS | set(names_defined(tree))
-        for name in set(names_used(tree)) - allowed:
+        for name in set(names_used(tree, path.parent.name in ("rowwise", "loss"))) - allowed:
             if name in NOT_IN_EVERY_RELEASE or re.fullmatch(r"_[A-Za-z]\w*", name):
                 strays.setdefault(str(path.relative_to(SOURCE)), []).append(name)
     assert strays == {}

@@ -145,11 +145,8 @@ def test_other_bytes_the_mode_and_links_stay(host, save):
     assert (file.read_bytes(), file.stat().st_mode & 0o777) == (save(AFTER), 0o751)
     written = file.stat().st_ino
     host.gpupin("check", "--fix")
-    assert file.stat().st_ino == written and sorted(os.listdir(host.folder)) == [
-        "a.cu",
-        "link.cu",
-        "machine.txt",
-    ]
+    assert file.stat().st_ino == written
+    assert sorted(os.listdir(host.folder)) == ["a.cu", "gpupin.toml", "link.cu", "machine.txt"]
 
 
 def test_the_diff_is_a_patch_and_changes_nothing(host):

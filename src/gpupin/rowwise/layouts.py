@@ -26,7 +26,7 @@ class Owners(NamedTuple):
 
     @property
     def is_single(self) -> bool:
-        return len(set(self.samples)) == 1
+        return self.samples[:1] == self.samples[-1:] and len(set(self.samples)) == 1
 
     def unordered(self) -> "Owners":
         return Owners(tuple(dict.fromkeys(self.samples)), 0, self.is_part)

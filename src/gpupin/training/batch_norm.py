@@ -110,14 +110,8 @@ def _in_training(original: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor
         else:
             _meet(team, id(own_tensor))
             with torch.autocast(x.device.type, enabled=False):
-                result = _Normalize.apply(
-                    x,
-                    weight,
-                    bias,
-                    (running_mean, running_var, momentum, eps),
-                    counts,
-                    team.joining.device_group,
-                )  # type: ignore[no-untyped-call]
+                settings, group = (running_mean, running_var, momentum, eps), team.joining.device_group
+                result = _Normalize.apply(x, weight, bias, settings, counts, group)  # type: ignore[no-untyped-call]
     finally:
         following.switch(is_followed)
     if is_followed and kind is not None:
@@ -177,6 +171,10 @@ def _meet(team: Team, layer: int) -> None:
         )
 
 
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def _other_dims(x: Tensor) -> list[int]:
     return [0, *range(2, x.ndim)]
 
@@ -195,23 +193,26 @@ class _Normalize(torch.autograd.Function):
         running_mean, running_var, momentum, eps = settings
         channels = x.shape[1]
         count = x.numel() // channels * counts
-        sums = x.new_zeros(3, channels, dtype=torch.float64)
         if count:
             mean, variance = internals.batch_statistics(x)
-            sums[0], sums[1], sums[2] = count, mean, variance
-            sums[2].addcmul_(sums[1], sums[1])
-            sums[1:] *= count
-        collectives.add_over_ranks(sums, group)
-        total = sums[0].clamp_(min=1)
-        mean, square = sums[1:] / total
-        variance = square.addcmul_(mean, mean, value=-1).clamp_(min=0)
-        if running_mean is not None:
-            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.lerp_((variance * total / (total - 1).clamp_(min=1)).to(running_var.dtype), momentum)
+            moments = torch.stack([torch.ones_like(mean), mean, variance]).double()
+        else:
+            moments = x.new_zeros(3, channels, dtype=torch.float64)
+        total, mean, square = moments.unbind()
+        square.addcmul_(mean, mean)
+        collectives.add_over_ranks(moments.mul_(count), group)
+        if not count:
+            total.clamp_(min=1)
+        square.div_(total).addcmul_(mean.div_(total), mean, value=-1).clamp_(min=0)
         like = next((each for each in (weight, running_mean) if each is not None), None)
         dtype = torch.promote_types(x.dtype, torch.float32) if like is None else like.dtype
-        mean, variance = mean.to(dtype), variance.to(dtype)
-        ctx.save_for_backward(x, weight, mean, variance, total.to(torch.promote_types(dtype, torch.float32)))
+        total, mean, variance = moments.to(torch.promote_types(dtype, torch.float32)).unbind()
+        if running_mean is not None:
+            unbiased = variance.addcdiv(variance, total - 1 if count > 1 else (total - 1).clamp_(min=1))
+            running_mean.lerp_(_as(mean, running_mean.dtype), momentum)
+            running_var.lerp_(_as(unbiased, running_var.dtype), momentum)
+        mean, variance = _as(mean, dtype), _as(variance, dtype)
+        ctx.save_for_backward(x, weight, mean, variance, total)
         ctx.eps, ctx.counts, ctx.group, ctx.has_bias = eps, counts, group, bias is not None
         return torch.batch_norm(
             x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled
@@ -229,20 +230,19 @@ class _Normalize(torch.autograd.Function):
             )
         else:
             of_x, of_weight, of_bias = gradient, torch.zeros_like(mean), torch.zeros_like(mean)
-        sums = torch.stack([of_weight, of_bias]).to(total.dtype)
+        sums = _as(torch.stack([of_weight, of_bias]), total.dtype)
         collectives.add_over_ranks(sums, ctx.group)
         if ctx.counts and ctx.needs_input_grad[0]:
             # So far the statistics were taken for constants. Their own gradient is linear in the normalised input.
-            slope, shift = (sums * (scale * (variance + ctx.eps).rsqrt() / total)).to(mean.dtype)
+            slope, shift = _as(
+                sums.mul_(scale).div_((variance + ctx.eps).sqrt_() * total), mean.dtype
+            ).unbind()
             of_x = of_x - torch.batch_norm(x, slope, shift, mean, variance, False, 0.0, ctx.eps, False)
-        return (
-            of_x,
-            None if weight is None else of_weight,
-            of_bias if ctx.has_bias else None,
-            None,
-            None,
-            None,
-        )
+        return _gradients(ctx, of_x, None if weight is None else of_weight, of_bias)
+
+
+def _gradients(ctx: Any, of_x: Tensor, of_weight: Tensor | None, of_bias: Tensor) -> Any:
+    return of_x, of_weight, of_bias if ctx.has_bias else None, None, None, None
 
 
 def _differentiable_backward(ctx: Any, gradient: Tensor, x: Tensor, weight: Any, total: Tensor) -> Any:
@@ -256,12 +256,5 @@ def _differentiable_backward(ctx: Any, gradient: Tensor, x: Tensor, weight: Any,
     normalised = centred * inverse
     of_x = inverse * (gradient - mean_of(gradient) - normalised * mean_of(gradient * normalised))
     of_weight = None if weight is None else (gradient * normalised).sum(_other_dims(x))
-    of_bias = gradient.sum(_other_dims(x)) if ctx.has_bias else None
-    return (
-        (of_x if weight is None else of_x * _per_channel(weight, x)) * ctx.counts,
-        of_weight,
-        of_bias,
-        None,
-        None,
-        None,
-    )
+    of_x = (of_x if weight is None else of_x * _per_channel(weight, x)) * ctx.counts
+    return _gradients(ctx, of_x, of_weight, gradient.sum(_other_dims(x)))

@@ -81,7 +81,8 @@ class Share:
     @cached_property
     def samples(self) -> tuple[int, ...]:
         """A number for each. Batches of one size use the same, since zipped loaders and carried state pair them."""
-        return tuple((self.cut.total << 24) + row for row in self.cut.rows(self.rank, self.size))
+        rows, first = self.cut.rows(self.rank, self.size), self.cut.total << 24
+        return tuple(range(first + rows.start, first + rows.stop))
 
     @property
     def rows(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpupin.training.batch_shares import Pass, Share
 from gpupin.training.loss import compiled, entering, following, sizes
+from gpupin.training.loss.step import step
 from gpupin.training.sample_dims import Dims
 from gpupin.training.state import training_state
 
@@ -16,6 +17,7 @@ def hand_out(data: Any, share: Share, dims: Dims | None, within: Pass) -> None:
         # Batches that are fetched ahead, or from zipped loaders, do not begin a step.
         if not within.recent or state.is_evaluating() or any(earlier.is_trained for earlier in within.recent):
             entering.begin_step()
+            step.mark_generators()
         if state.batches.tilts_left and share.is_tilted:
             compiled.compiler.is_waiting = True
         elif not state.batches.tilts_left:

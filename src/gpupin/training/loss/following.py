@@ -17,10 +17,13 @@ from gpupin.training.loss.internals import set_compiler_callback
 from gpupin.training.loss.step import thread
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_MARKS = internals.profiler_marks()  # an optimizer makes four in each step
 
 
 class _Follower(internals.Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func in _MARKS:
+            return func(*args, **(kwargs or {}))
         # Between two compiled graphs, the compiler would trace what follows.
         callback = set_compiler_callback(None)
         try:

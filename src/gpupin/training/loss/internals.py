@@ -62,6 +62,11 @@ def is_operator(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload)
 
 
+def profiler_marks() -> set[Any]:
+    operators = torch.ops.profiler
+    return {operators._record_function_enter_new.default, operators._record_function_exit._RecordFunction}
+
+
 def decomposition(operator: Any) -> Callable[..., Any] | None:
     """Under inference_mode a mode is shown operators such as `linear`, which otherwise call simpler ones first."""
     key = _C.DispatchKey.CompositeImplicitAutograd

@@ -1,7 +1,7 @@
 """A module that has always kept the samples apart is trusted: it runs at full speed, and its summary is applied.
 
 So a steady step follows only the loss's own code. A trusted module is followed again now and then. If it makes a number
-of autograd nodes that it has not made before, it has taken another path, and is followed until it takes that again.
+of autograd nodes that it has not made before, it has taken another path, and is followed until it takes a new one.
 """
 
 import weakref
@@ -32,7 +32,7 @@ from gpupin.training.loss.internals import set_compiler_callback
 from gpupin.training.loss.kinds import Kind, Meant, ModuleCall, Own, Rows
 from gpupin.training.loss.step import thread
 
-FIRST_CALLS, _AGAIN_EVERY, _AWAITING_A_PATH = 16, 256, 1024
+FIRST_CALLS, _AGAIN_EVERY, _AFTER_A_NEW_PATH, _AWAITING_A_PATH = 16, 256, 2, 1024
 
 
 class _Record:
@@ -43,11 +43,25 @@ class _Record:
         self.is_of_one_sample = False  # the summary is, and so may not hold for several
         self.is_distrusted = False
         self.calls, self.calls_to_follow = 0, FIRST_CALLS
-        self.paths: set[int] = set()
-        self.awaited_path: int | None = None
+        # Some operators make other nodes while they are followed, so only the numbers of paths can be compared.
+        self.followed_paths: set[int] = set()
+        self.trusted_paths: set[int] = set()
+        self.awaits_a_path = False
 
     def distrust(self) -> None:
         self.is_distrusted = True
+
+    def note_trusted_call(self, path: int) -> None:
+        if path not in self.trusted_paths:
+            self.trusted_paths.add(path)
+            self.awaits_a_path = len(self.trusted_paths) > len(self.followed_paths)
+            self.calls_to_follow = _AWAITING_A_PATH if self.awaits_a_path else _AFTER_A_NEW_PATH
+
+    def note_followed_call(self, path: int) -> None:
+        self.calls_to_follow = max(self.calls_to_follow - 1, 0)
+        if self.awaits_a_path and path not in self.followed_paths:
+            self.awaits_a_path, self.calls_to_follow = False, 0
+        self.followed_paths.add(path)
 
 
 _records: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Record]] = weakref.WeakKeyDictionary()
@@ -115,9 +129,7 @@ def _call(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
     finally:
         thread.trusted_input = None
         following.switch(True)
-    if (path := torch_compat.next_node_number() - nodes) not in record.paths:
-        record.paths.add(path)
-        record.awaited_path, record.calls_to_follow = path, _AWAITING_A_PATH
+    record.note_trusted_call(torch_compat.next_node_number() - nodes)
     results = [tensor for tensor, _ in kinds_in(result)]
     if len(results) == len(record.summary):
         summaries.apply(record.summary, kinds, results)
@@ -160,10 +172,7 @@ def _follow(
         record.summary, record.is_of_one_sample = summary, is_single
     if summary is not None and not any(isinstance(value, (int, float)) for value in _members(result)):
         sizes.askers.intersection_update(askers)  # no size has left the module
-    record.paths.add(path := torch_compat.next_node_number() - nodes)
-    record.calls_to_follow = max(record.calls_to_follow - 1, 0)
-    if path == record.awaited_path:
-        record.awaited_path, record.calls_to_follow = None, 0
+    record.note_followed_call(torch_compat.next_node_number() - nodes)
     return result
 
 

@@ -126,11 +126,14 @@ class _Work:
     ) -> None:
         self.operator, self.arguments = operator, arguments
         self.tensors = tensors_in(arguments.values())
+        self.operands: tail.Operands | None = None
+        self.result: Kind | None = None  # of all outputs, if it is known already
+        self.kinds = kinds
+        if kinds and not step.own_values and all(map(_is_a_batch, kinds.values())):
+            return  # the usual case, which needs nothing from before
         self.kinds = kinds = detours.with_what_came_back(operator, arguments, kinds)
         if not _follows_penalties(operator, self.tensors, kinds):
             self.kinds = kinds = _without_penalties(kinds)
-        self.operands: tail.Operands | None = None
-        self.result: Kind | None = None  # of all outputs, if it is known already
         try:
             owns = [kind for kind in kinds.values() if isinstance(kind, Own)]
             if owns:
@@ -312,6 +315,10 @@ class _Work:
             output.masked_fill_((divisor == 0) & output.isnan(), 0)
         elif not isinstance(divisor, Tensor) and divisor == 0:
             output.masked_fill_(output.isnan(), 0)
+
+
+def _is_a_batch(kind: Kind) -> bool:
+    return type(kind) is Rows and kind.layout.dim is not None
 
 
 def _without_penalties(kinds: Kinds) -> Kinds:

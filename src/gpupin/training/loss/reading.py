@@ -132,7 +132,7 @@ class Loss:
         is_nonlinear = any(root and root.form is Form.OTHER for root in self.roots)
         for holds, fact in (
             (self.found_nothing, Fact.FOUND_NOTHING),
-            (step.is_random, Fact.IS_RANDOM),
+            (step.was_random(), Fact.IS_RANDOM),
             (step.carries_state, Fact.CARRIES_STATE),
             (self.is_certain, Fact.IS_CERTAIN),
             (is_nonlinear, Fact.IS_NONLINEAR),

@@ -60,6 +60,8 @@ def joint_shares(sources: Iterable[Rows | Meant]) -> frozenset[Share]:
 
 def covers(samples: Iterable[int], shares: frozenset[Share]) -> bool:
     """Whether these are all the rank's samples of each batch that they are from."""
+    if len(shares) == 1 and samples == next(iter(shares)).samples:
+        return True
     present = set(samples)
     touched = [share for share in shares if not present.isdisjoint(share.samples)]
     return all(present.issuperset(share.samples) for share in touched)

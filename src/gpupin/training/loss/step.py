@@ -28,6 +28,7 @@ class Step:
         self.allows_own_statistics = False  # BatchNorm may normalise by this rank's samples
         self.on_read: Callable[[Site, bool], None] = lambda _site, _is_sum: None
         self.begin()
+        self.mark_generators()
 
     def begin(self) -> None:
         # The times and sites of the reductions and selections. They tell the turns of a loop apart.
@@ -37,12 +38,19 @@ class Step:
         self.totals: set[float] = set()  # the numbers that total() has returned
         self.own_values: dict[float, Own] = {}  # what was read from tensors of that kind
         self.drew_a_number = self.drew_noise = False
+
+    def mark_generators(self) -> None:
+        """What has been drawn so far, as by the loader, is no part of the step."""
         self._generators = _mark_of_generators()
 
-    @property
-    def is_random(self) -> bool:
-        """Whether the script has drawn a number on the host. The ranks then differ as another seed would."""
-        return self.drew_a_number or self._generators != _mark_of_generators()
+    def was_random(self) -> bool:
+        """Whether the script has drawn a number on the host since the last mark, which this call renews.
+
+        The ranks then differ as another seed would.
+        """
+        before = self._generators
+        self.mark_generators()
+        return self.drew_a_number or self._generators != before
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
