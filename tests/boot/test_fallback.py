@@ -3,10 +3,12 @@
 import sys
 
 import pytest
+from support import ROOT
 
 NO_USE = "the job was given GPUs, but torch cannot use them"
 TOO_LATE = "CUDA_VISIBLE_DEVICES was changed after CUDA had read it"
 START_CUDA = "import ctypes, os, subprocess, sys, time; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+COUNT_GPUS = f"{START_CUDA}; sys.path.append('{ROOT}/tests/stacks/jobs'); import pretend_cuda, torch"
 
 
 @pytest.fixture
@@ -136,14 +138,25 @@ def test_a_late_mask_is_told_with_its_line_while_the_job_runs(host):
         (f"{START_CUDA}; mask('')", True),
         (f"mask('7'); {START_CUDA}", False),
         (f"{START_CUDA}; mask('0,1')", False),
-        (f"{START_CUDA}; mask('7'); mask('6,7')", False),
-        (f"{START_CUDA}; mask('7'); subprocess.run([sys.executable, '-c', ''])", False),
+        (f"{COUNT_GPUS}; mask('7'); torch.cuda.init()", True),
+        (f"{COUNT_GPUS}; mask('7'); mask('6,7'); torch.cuda.init()", False),
+        (f"{COUNT_GPUS}; mask('7'); subprocess.run([sys.executable, '-c', ''])", False),
         (
             f"mask('7'); {START_CUDA}; old = dict(os.environ); os.environ.clear(); os.environ.update(old)",
             False,
         ),
     ],
-    ids=["late", "putenv", "hiding", "in time", "the same GPUs", "put back", "for a worker", "patch.dict"],
+    ids=[
+        "late",
+        "putenv",
+        "hiding",
+        "in time",
+        "the same GPUs",
+        "used",
+        "put back",
+        "for a worker",
+        "patch.dict",
+    ],
 )
 def test_only_a_mask_that_misses_its_aim_is_told(host, code, told):
     script = host.script(f"import os\ndef mask(text): os.environ['CUDA_VISIBLE_DEVICES'] = text\n{code}")

@@ -20,7 +20,7 @@ NOT_IN_EVERY_RELEASE = {
 NOT_TORCHS = {
     *("_tmp_path_factory", "_target", "_args", "_field_defaults", "_quiet"),
     *("_asdict", "_fields", "_fields_", "_make", "_replace", "_thread", "_exit", "_getframe", "_shutdown"),
-    *("_bootstrap_inner", "_PyEval_SetProfile", "_setupstate", "_pytest", "_ArgumentGroup", "_actions"),
+    *("_bootstrap_inner", "_weakref", "_setupstate", "_pytest", "_ArgumentGroup", "_actions"),
     *("_frozen_importlib", "_frozen_importlib_external", "_inheriting", "_us", "_current_frames"),
 }
 

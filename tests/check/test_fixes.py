@@ -131,11 +131,8 @@ AFTER = BEFORE.replace("// caf", f"{INCLUDE}// caf").replace("\tk<", f"\t{guard(
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le"),
-        lambda text: (
-            codecs.BOM_UTF16_LE + text.replace("\xe9", "\ud800").encode("utf-16-le", "surrogatepass")
-        ),
     ],
-    ids=["latin-1", "BOM and CRLF", "UTF-16 BE", "UTF-16 LE and CRLF", "UTF-16 with a lone surrogate"],
+    ids=["latin-1", "BOM and CRLF", "UTF-16 BE", "UTF-16 LE and CRLF"],
 )
 def test_other_bytes_the_mode_and_links_stay(host, save):
     (file := host.folder / "a.cu").write_bytes(save(BEFORE))

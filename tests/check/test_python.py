@@ -334,9 +334,9 @@ def test_cuda_0_is_right_for_rank_0_and_for_dataparallel(checked, code, count):
 
 
 def test_what_would_take_too_much_memory_is_refused_with_its_limit(checked):
-    cell = {"cell_type": "code", "source": "x.cuda(0)", "outputs": [{"text": "x" * (26 << 20)}]}
+    cell = {"cell_type": "code", "source": "x.cuda(0)", "outputs": [{"text": "x" * (65 << 20)}]}
     result = checked({"a.py": b"a\n" * 10**6, "b.ipynb": json.dumps({"cells": [cell]}).encode()})
-    assert ["250,000" in result.unchecked[0].reason, "24 MiB" in result.unchecked[1].reason] == [True, True]
+    assert ["250,000" in result.unchecked[0].reason, "64 MiB" in result.unchecked[1].reason] == [True, True]
     assert checked({"a.py": f"DATA = '{'x' * 10**6}'", "b.ipynb": '{"cells": []}'}).unchecked == []
 
 

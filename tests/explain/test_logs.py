@@ -83,13 +83,13 @@ def crash(message, frame='File "train.py", line 9, in <module>'):
     return f"step 1 loss 0.31\nTraceback (most recent call last):\n  {frame}\n    step()\n{message}\n"
 
 
-def findings(log, mask=None):
+def findings(log, mask=None, name="log"):
     data = log.encode() if isinstance(log, str) else log
-    return diagnose(blocks(io.BufferedReader(io.BytesIO(data))), Ordinals(mask), "log")
+    return diagnose(blocks(io.BytesIO(data), name), Ordinals(mask), "log")
 
 
-def causes(log):
-    return [finding.cause for finding in findings(log)]
+def causes(log, name="log"):
+    return [finding.cause for finding in findings(log, name=name)]
 
 
 def each_line(form):
@@ -116,10 +116,7 @@ FORMS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-8 with a BOM": lambda text: text.encode("utf-8-sig"),
     "utf-16-be with a BOM": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "utf-16-be without a BOM": lambda text: text.encode("utf-16-be"),
-    "utf-16-le without a BOM": lambda text: text.encode("utf-16-le"),
     "rotated": lambda text: bytes(5000) + text.encode(),
-    "rotated utf-16": lambda text: bytes(5000) + text.encode("utf-16-le"),
     "broken bytes": lambda text: b"\xc3\x28\xff\0\n" + text.encode() + b"\xe2\x82",
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "notebook": notebook,
@@ -134,7 +131,8 @@ def test_each_cause_has_a_sample():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_cause_is_the_only_finding_however_the_log_was_saved(form):
-    found = {cause: causes(FORMS[form](crash(message))) for cause, message in MESSAGES.items()}
+    name = {"gzip": "log.gz", "notebook": "log.ipynb"}.get(form.split()[0], "log")
+    found = {cause: causes(FORMS[form](crash(message)), name) for cause, message in MESSAGES.items()}
     assert found == {cause: [cause] for cause in MESSAGES}
 
 
@@ -282,22 +280,21 @@ def test_bad_input_is_refused(host):
     assert "--mask takes" in host.refusal("explain", "--mask", "0-3", "log.xz", status=2)
 
 
-@pytest.mark.parametrize("key", ["metadata", "cells"])
-@pytest.mark.parametrize("indent", [None, 1])
-def test_a_json_log_of_any_size_is_not_taken_for_a_notebook(key, indent):
-    record = json.dumps({key: [{"step": 1}], "text": "x" * 1000}, indent=indent) + "\n"
-    assert causes(record * 3 + json.dumps({key: [], "text": FULL})) == ["out-of-memory"]
-    data = (record * (70_000 if indent is None and key == "metadata" else 1)).encode()
-    assert sum(map(len, blocks(io.BufferedReader(io.BytesIO(data))))) == len(data)
+def test_a_json_log_is_read_as_text():
+    assert causes(json.dumps({"cells": [], "text": FULL})) == ["out-of-memory"]
 
 
-def test_a_notebook_that_is_cut_off_or_holds_an_error_output():
-    whole = notebook("step 1\n" * 200_000 + crash(FULL))
-    assert causes(whole[: whole.rindex("fragmentation")]) == ["out-of-memory"]
+def test_a_notebooks_errors_are_read():
     error = {"ename": "KeyError", "evalue": "'RANK'", "traceback": ["os.environ[name]"]}
-    assert causes(json.dumps({"cells": [{"cell_type": "code", "outputs": [error]}]})) == [
-        "missing-rank-environment"
-    ]
+    text = json.dumps({"cells": [{"cell_type": "code", "outputs": [error]}]})
+    assert causes(text, "a.ipynb") == ["missing-rank-environment"]
+
+
+def test_a_notebook_that_is_cut_off_is_refused_with_a_way_to_read_it(host):
+    whole = notebook(crash(FULL)).replace("Duplicate", "")
+    host.script(cut := whole[: whole.rindex("fragmentation")], "a.ipynb")
+    assert "try: gpupin explain < a.ipynb" in host.refusal("explain", "a.ipynb", status=2)
+    assert host.gpupin("explain", stdin=cut).stdout.startswith("out-of-memory")
 
 
 def test_a_gzip_file_that_is_cut_off_is_read_as_far_as_it_goes(host):

@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from gpupin.boot import procfs
-from gpupin.boot.channel import KEEPER_NAME
+from gpupin.boot.interactive import KEEPER_NAME
 
 _MAX_SCRIPT = 256 * 1024
 _GPUPIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep

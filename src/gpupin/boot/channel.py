@@ -1,4 +1,4 @@
-"""How a job's processes report to the keeper, and let `gpupin stacks` ask where they are.
+"""How a job's processes report to the keeper.
 
 The keeper owns a pipe, which a process opens by its path in /proc. Each message is `PID KIND TEXT` and a zero byte,
 and is short enough to be written atomically.
@@ -16,14 +16,13 @@ if TYPE_CHECKING:
 
     from gpupin.errors import GpupinError
 
-HELLO = "hello"  # this Python has the hooks, and was started with this mask
+HELLO = "hello"  # this Python has the hooks
 OLD_PYTHON = "old-python"  # this Python is too old for the hooks, and the text says so
 NOTE = "note"  # show the text to the user, once for all ranks
 WARNING = "warning"  # show this error as a warning, once for all ranks
 STOP = "stop"  # end the job with this error
-LATE_MASK = "late-mask"  # a mask that was set too late, and on the following lines the warning for it
-MASK_RESTORED = "mask-restored"  # the mask that CUDA has read is set again
 CHECKSUMS = "checksums"  # of a rank's weights and gradients
+NO_GPU = "no-gpu"  # torch cannot use the job's GPUs, and the user has been told
 POOL = "pool"  # the process is a notebook's kernel, or part of a pool of workers
 GUARDED = "guarded"  # this name of --guard was found
 CUDA_STARTED = "cuda"
@@ -31,12 +30,6 @@ USED = "used"  # the process is ending, and these are the UUIDs of the GPUs that
 NO_EXCEPTION = "no-exception"  # the process is ending normally, so any traceback that it printed was handled
 RAISED = "raised"  # the process is ending with this exception
 
-# The summary of a warning that the keeper must recognise, since it explains why no GPU was used.
-NO_USE_OF_GPUS = "the job was given GPUs, but torch cannot use them, so its work can only run on the CPU"
-
-KEEPER_NAME = "job-keeper"
-STACKS_FILE = "gpupin-stacks"
-STACKS_SIGNAL = 57  # a real-time signal, far from both ends of the range, where libraries take theirs
 _ATOMIC_WRITE = 4096
 
 # The errors that `stop` has raised. The pytest plugin fails a test that swallowed one.
@@ -134,35 +127,3 @@ def decode_error(text: str) -> "GpupinError":
     parts = [line.partition(" ") for line in rest]
     evidence = [line for kind, _, line in parts if kind == "evidence"]
     return GpupinError(summary, evidence, [line for kind, _, line in parts if kind == "fix"], status=1)
-
-
-def offer_stacks(job: object) -> None:
-    """faulthandler writes from a signal handler, so it answers even while a thread is stuck with the GIL."""
-    import faulthandler
-
-    if hasattr(os, "memfd_create"):
-        file = os.memfd_create(STACKS_FILE)
-    else:  # Python 3.7, or conda's build against an old glibc
-        path = f"/tmp/{STACKS_FILE}-{os.urandom(8).hex()}"
-        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        os.unlink(path)
-    faulthandler.register(STACKS_SIGNAL, file, all_threads=True)
-
-
-def report_exit(job: object) -> None:
-    import atexit
-
-    atexit.register(_say_goodbye)
-
-
-def _say_goodbye() -> None:
-    if not hasattr(sys, "last_value"):
-        tell(NO_EXCEPTION)
-    # The keeper does not see a traceback that goes straight to a terminal, so it is sent. KeyboardInterrupt is left
-    # out, because an import at this point would make CPython forget to exit with SIGINT.
-    elif isinstance(sys.last_value, Exception):
-        import traceback
-
-        frames = (f'File "{f.filename[-30:]}", in {f.name}' for f in traceback.extract_tb(sys.last_traceback))
-        error = "".join(traceback.format_exception_only(sys.last_type, sys.last_value))[:1500]
-        tell(RAISED, f"Traceback: {' '.join(frames)[-2000:]}\n{error}")

@@ -24,6 +24,7 @@ _DOCTOR = "`gpupin doctor`, in the same shell, job or container"
 _NOT_INITIALIZED = 3
 _MISMATCHES = (803, 804)  # CUDA_ERROR_SYSTEM_DRIVER_MISMATCH and CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE
 
+_NO_USE = "the job was given GPUs, but torch cannot use them, so its work can only run on the CPU"
 _FORKED = "this process was forked after CUDA had started"
 _ANSWERING = (
     "gpupin.boot.",
@@ -80,12 +81,12 @@ def _refuse() -> None:
     cause, fix = _cause()
     _told = True
     if is_used or cause == _FORKED:
-        channel.warn(channel.NO_USE_OF_GPUS, [cause], [fix])
+        _warn(cause, fix)
         return
     fixes = [fix, "--cpu, if the CPU is what you meant"]
     if read_job_info():
         fixes.append("--no-hooks, if only another library or program is to use the GPUs")
-    channel.stop(channel.NO_USE_OF_GPUS, [cause, f"at {calling_line()}"], fixes)
+    channel.stop(_NO_USE, [cause, f"at {calling_line()}"], fixes)
 
 
 def _check_at_exit() -> None:
@@ -95,7 +96,12 @@ def _check_at_exit() -> None:
         _told or torch_compat.has_cuda_build() or libcuda.has_started() or is_worker or _script_hid_them()
     ):
         cause, fix = _cause()
-        channel.warn(channel.NO_USE_OF_GPUS, [cause], [fix, "--cpu, if the CPU is what you meant"])
+        _warn(cause, fix, "--cpu, if the CPU is what you meant")
+
+
+def _warn(cause: str, *fixes: str) -> None:
+    channel.warn(_NO_USE, [cause], fixes)
+    channel.tell(channel.NO_GPU)
 
 
 def _script_hid_them() -> bool:

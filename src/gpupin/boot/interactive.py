@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 
 from gpupin.boot import procfs
-from gpupin.boot.channel import KEEPER_NAME
 
+KEEPER_NAME = "job-keeper"
 _NOTEBOOK = re.compile(
     r"ipykernel(_launcher)?(\.py)?|jupyter([-_]?(lab|notebook|server|nbclassic|hub)\S*)?|marimo"
 )

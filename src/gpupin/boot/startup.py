@@ -40,17 +40,17 @@ HOOKS: "tuple[tuple[str, Callable[[JobInfo], object], str | None, str], ...]" = 
     ("guard", lambda job: job.guards, None, "guard.guard_modules"),
     ("operator guard", lambda job: job.guards, "torch", "guard.guard_operators"),
     ("fence", lambda job: True, None, "environ.fence_in"),
-    ("stacks", lambda job: True, None, "channel.offer_stacks"),
-    ("exit report", lambda job: True, None, "channel.report_exit"),
+    ("stacks", lambda job: True, None, "stacks.offer_stacks"),
+    ("exit report", lambda job: True, None, "exit_report.report_exit"),
     ("parentage", lambda job: True, None, "parentage.mark"),
-    ("thread exit", lambda job: job.world_size > 1, "threading", "threads.limit_wait_at_exit"),
-    ("thread", _must_bind, "threading", "threads.watch"),
+    ("thread exit", lambda job: job.world_size > 1, "threading", "thread_exit.limit_wait_at_exit"),
+    ("thread", _must_bind, "threading", "bind.watch_threads"),
     ("gloo", lambda job: True, "torch", "gloo.wait_at_exit_and_fork"),
     ("device count", lambda job: job.uuids, "torch", "torch_compat.count_devices_of_uuid_masks"),
     ("NCCL variables", lambda job: job.is_rank, "torch", "torch_compat.set_old_nccl_variables"),
-    ("usage", lambda job: not job.is_rank and len(job.uuids) > 1, "torch", "cuda.report_usage"),
-    ("bind", _must_bind, "torch", "cuda.bind"),
-    ("load", lambda job: job.is_rank and job.uuids, "torch", "cuda.load_on_own_gpu"),
+    ("usage", lambda job: not job.is_rank and len(job.uuids) > 1, "torch", "usage.report_usage"),
+    ("bind", _must_bind, "torch", "bind.bind"),
+    ("load", lambda job: job.is_rank and job.uuids, "torch", "load.load_on_own_gpu"),
     ("loopback", lambda job: True, "torch", "store.listen_on_own_address"),
     ("loopback", lambda job: not job.is_rank, _TORCHRUN, "store.keep_lone_torchrun_local"),
     ("peer timeout", lambda job: job.nodes > 1, "torch", "store.limit_wait_for_peers"),
@@ -79,13 +79,13 @@ def activate() -> None:
     reinstall.let_imports_wait()
     if os.environ.get(variables.SIMULATE) and "simulator" not in _activated:
         _activated.add("simulator")
-        when_imported("threading", lambda _: attempt("thread", lambda: _load("boot.threads").watch()))
+        when_imported("threading", lambda _: attempt("thread", lambda: _load("boot.threads").watch("torch")))
         when_imported("torch", _simulate)
     job = read_job_info()
     if job is None or "job" in _activated:
         return
     _activated.add("job")
-    channel.tell(channel.HELLO, os.environ.get(variables.MASK, ""))
+    channel.tell(channel.HELLO)
     if variables.VERIFY in os.environ:
         when_imported("torch", _record_steps)
     for name, applies, module, installer in HOOKS:

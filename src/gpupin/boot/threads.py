@@ -1,12 +1,11 @@
 """Run code in other threads, because CUDA's current device and torch's modes both belong to a thread.
 
-A new thread is easy to reach: `watch` wraps the work of each one. A thread that is already running can only be
-reached through its profile function, which `profile_hook.py` sets. For that, this module keeps the address of each
-running thread's state, and holds a lock that keeps the thread from ending while the address is in use.
+A new thread is easy to reach: `watch` wraps the work of each one. A thread that starts before the event for which the
+code waits, such as CUDA's start, listens for it with a profile function, which then removes itself. The main thread
+would be slowed by that for long, so it gets a pending call instead.
 """
 
 import _thread
-import atexit
 import os
 import sys
 import threading
@@ -19,128 +18,90 @@ if TYPE_CHECKING:
     # It is called in the thread that starts another, and returns a wrapper for the new thread's work.
     WrapperFactory = Callable[[], Callable[[Callable[[], Any]], Any]]
 
-_EXIT_PATIENCE = 10  # seconds
-
-start_unwatched = _thread.start_new_thread
+_start_unwatched = _thread.start_new_thread
 _factories: "list[WrapperFactory]" = []
-_states: "dict[int, int]" = {}  # the address of each known thread's PyThreadState, by the thread's id
-_pending: "dict[int, list[Callable[[], None]]]" = {}  # what each thread is to run before its next call
-_lock = _thread.RLock()
+_awaited: "set[str]" = set()  # the events that have yet to happen
+_actions: "list[tuple[int, Callable[[], None]]]" = []  # each with the thread that has asked for it
+_listeners: "dict[int, Callable[[], object]]" = {}  # a weak reference to each thread's profile function
+_pending_calls: "list[Any]" = []  # C holds only their addresses
 
 
-def watch(job: object = None) -> None:
-    """Keep track of threads from now on. A second call does nothing."""
-    if _thread.start_new_thread is not start_unwatched:
+def watch(event: str) -> None:
+    """Keep the threads that start from now on within reach, until `in_running_threads` is called for this event."""
+    _awaited.add(event)
+    if _thread.start_new_thread is not _start_unwatched:
         return
     start, run = threading.Thread.start, threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def start_thread(self: "Any") -> None:
-        self._gpupin_wrappers = _wrappers_for_new_thread()
+        self._gpupin_work = _wrapped(lambda: run(self))
         start(self)
 
     def run_thread(self: "Any") -> None:
-        _run(lambda: run(self), self.__dict__.pop("_gpupin_wrappers", ()))
+        self.__dict__.pop("_gpupin_work", lambda: run(self))()
 
     def start_raw_thread(function: "Any", args: "Any", kwargs: "Any" = None) -> int:
-        return start_unwatched(_run, (lambda: function(*args, **(kwargs or {})), _wrappers_for_new_thread()))
+        return _start_unwatched(_wrapped(lambda: function(*args, **(kwargs or {}))), ())
 
     start_thread.__doc__ = start.__doc__
     threading.Thread.start, threading.Thread._bootstrap_inner = start_thread, run_thread  # type: ignore
     _thread.start_new_thread = start_raw_thread
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forget_threads)
+    os.register_at_fork(after_in_child=_listeners.clear)
 
 
 def in_new_threads(factory: "WrapperFactory") -> None:
     _factories.append(factory)
 
 
-def in_running_threads(action: "Callable[[], None]") -> int:
-    """Have every other thread run the action before its next call. Return how many threads cannot be reached.
+def in_running_threads(event: str, action: "Callable[[], None]") -> int:
+    """Have every other thread run the action before its next call. Return how many cannot be reached.
 
-    A thread that is being profiled cannot, because it has only one profile function.
+    Those have set a profile function of their own.
     """
-    missed = 0
-    with _lock:
-        for ident, state in _states.items():
-            if ident == _thread.get_ident():
-                continue
-            if ident in _pending:
-                _pending[ident].append(action)
-                continue
-            _pending[ident] = [action]
-            if not state or not _profile_hook().interrupt(state, _run_pending):
-                del _pending[ident]
-                missed += 1
+    caller = _thread.get_ident()
+    missed = sum(ident != caller and listener() is None for ident, listener in list(_listeners.items()))
+    _actions.append((caller, action))
+    _awaited.discard(event)
+    if caller != threading.main_thread().ident:
+        import ctypes
+
+        _pending_calls.append(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda _: action() or 0))
+        ctypes.pythonapi.Py_AddPendingCall(_pending_calls[-1], None)
     return missed
 
 
-def limit_wait_at_exit(job: object) -> None:
-    """End a rank soon after an exception. Python would wait for its threads, and the other ranks would wait for it."""
-    join_threads = threading._shutdown  # type: ignore[attr-defined]
+def _wrapped(work: "Callable[[], Any]") -> "Callable[[], None]":
+    """Call this in the thread that starts the work."""
+    earlier, must_listen = len(_actions), bool(_awaited)
+    for wrapper in reversed([factory() for factory in _factories]):
+        work = lambda wrapper=wrapper, inner=work: wrapper(inner)  # type: ignore[misc]  # noqa: E731
 
-    def shut_down() -> None:
-        if isinstance(getattr(sys, "last_value", None), Exception):
-            import faulthandler
+    def run() -> None:
+        if must_listen:
+            _listen(earlier)
+        try:
+            work()
+        finally:
+            _listeners.pop(_thread.get_ident(), None)
 
-            nowhere = os.open(os.devnull, os.O_WRONLY)
-            faulthandler.dump_traceback_later(_EXIT_PATIENCE, file=nowhere, exit=True)
-            # The timer ends before the script's own exit handlers run, since those may take longer.
-            atexit.register(faulthandler.cancel_dump_traceback_later)
-            _skip_destroying_groups()
-        join_threads()
-
-    threading._shutdown = shut_down  # type: ignore[attr-defined]
-
-
-def _skip_destroying_groups() -> None:
-    """NCCL would wait there for the other ranks, which wait for this one. Lightning makes that call at exit."""
-    distributed: Any = sys.modules.get("torch.distributed")
-    if hasattr(distributed, "destroy_process_group"):
-        atexit.unregister(distributed.destroy_process_group)
-        distributed.destroy_process_group = lambda *args, **kwargs: None
+    return run
 
 
-def _profile_hook() -> "Any":
-    from gpupin.boot import profile_hook  # ctypes is slow to import, and most jobs never start a thread
+def _listen(done: int) -> None:
+    """Run each action from that one on in this thread, once it is there."""
+    from _weakref import ref
 
-    return profile_hook
+    def on_call(*_: object) -> None:
+        nonlocal done
+        is_last = not _awaited
+        while done < len(_actions):
+            caller, action = _actions[done]
+            done += 1
+            if caller != _thread.get_ident():
+                action()
+        if is_last:
+            _listeners.pop(_thread.get_ident(), None)
+            sys.setprofile(None)
 
-
-def _wrappers_for_new_thread() -> "list[Any]":
-    # Register the main thread when it first starts another. Until then no other thread could need to reach it.
-    if _thread.get_ident() == threading.main_thread().ident:
-        _register()
-    return [factory() for factory in _factories]
-
-
-def _register() -> None:
-    try:
-        state = _profile_hook().own_state()
-    except (ImportError, AttributeError):  # this Python was built without ctypes, or is not CPython
-        state = 0
-    with _lock:
-        _states[_thread.get_ident()] = state
-
-
-def _run(work: "Callable[[], Any]", wrappers: "Any") -> None:
-    _register()
-    try:
-        for wrapper in reversed(wrappers):
-            work = lambda wrapper=wrapper, inner=work: wrapper(inner)  # type: ignore[misc]  # noqa: E731
-        work()
-    finally:
-        with _lock:
-            _states.pop(_thread.get_ident(), None)
-            _pending.pop(_thread.get_ident(), None)
-
-
-def _run_pending() -> None:
-    for action in _pending.pop(_thread.get_ident(), ()):
-        action()
-
-
-def _forget_threads() -> None:
-    global _lock
-    _lock = _thread.RLock()
-    _states.clear()
+    _listeners[_thread.get_ident()] = ref(on_call)
+    sys.setprofile(on_call)

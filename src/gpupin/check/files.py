@@ -8,6 +8,7 @@ from typing import Literal
 
 from pathspec import GitIgnoreSpec
 
+from gpupin import ipynb
 from gpupin.check import submodules
 from gpupin.check.source import CannotCheck, Source, Unchecked
 from gpupin.errors import bad_usage
@@ -23,7 +24,7 @@ _SUFFIXES: dict[Language, tuple[str, ...]] = {
     "notebook": (".ipynb",),
     "shell": (".sh", ".bash", ".sbatch", ".slurm", ".sub", ".job", ".pbs"),
 }
-_MAX_MIB = {"c++": 16, "python": 2, "shell": 1, "notebook": 64}
+_MAX_MIB = {"c++": 16, "python": 2, "shell": 1, "notebook": ipynb.MAX_MIB}
 _NOT_SOURCE = {"node_modules", "site-packages", "__pycache__"}
 _SHEBANG = re.compile(rb"#![^\n]*?\b(?:(python)|(?:ba|z|k|da)?sh\b)")
 
@@ -47,10 +48,13 @@ def language_of(path: str) -> Language | None:
 
 
 def read(path: str, language: Language = "c++") -> Source:
-    return Source(path, b"".join(blocks(path, language)))
+    source = Source(path, data_of(path, language))
+    if "\0" in source.exact:  # no rule would find anything, and the file would seem clean
+        raise CannotCheck("it has NUL bytes, so it is not text, or is UTF-16 without a BOM")
+    return source
 
 
-def blocks(path: str, language: Language) -> Iterator[bytes]:
+def data_of(path: str, language: Language) -> bytes:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -58,8 +62,7 @@ def blocks(path: str, language: Language) -> Iterator[bytes]:
         if status.st_size > _MAX_MIB[language] * MIB:
             raise CannotCheck(f"it is larger than {_MAX_MIB[language]} MiB, the limit for {language}")
         with open(path, "rb") as file:
-            while block := file.read(MIB):
-                yield block
+            return file.read()
     except OSError as error:
         raise CannotCheck(f"it cannot be read: {error.strerror}") from None
 

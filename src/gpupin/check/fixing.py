@@ -38,7 +38,7 @@ def write(source: Source, text: str) -> None:
     path = os.path.realpath(source.path)
     # A rename would replace even a read-only file, so first prove that the file is writable.
     with open(path, "r+b") as file:
-        if file.read() != source.encode(source.exact):
+        if file.read() != source.data:
             raise OSError(0, "it changed during the check")
         status = os.fstat(file.fileno())
     descriptor, draft = tempfile.mkstemp(prefix=".gpupin-", dir=os.path.dirname(path))

@@ -39,7 +39,7 @@ def check(paths: Sequence[str], settings: Settings) -> Result:
             elif language == "python":
                 problems += python.check(files.read(path, language))
             else:
-                code, commands = split_notebook(path, files.blocks(path, language))
+                code, commands = split_notebook(path, files.data_of(path, language))
                 problems += shell.check(commands)
                 problems += python.check(code)
         except CannotCheck as error:

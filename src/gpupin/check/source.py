@@ -26,22 +26,20 @@ class Source:
         """For a notebook, `cells` holds each cell's first line in `data`, and that cell's number."""
         self.path = path
         self.cells = cells
-        # --fix must write invalid bytes back unchanged, and each encoding needs another error handler for that.
-        _, self._encoding = webencodings.decode(data[:3], "utf-8")
-        self._errors = "surrogateescape" if self._encoding.name == "utf-8" else "surrogatepass"
         try:
-            self.exact: str = webencodings.decode(data, "utf-8", self._errors)[0]
+            # --fix must write bytes that are not UTF-8 back unchanged.
+            text, encoding = webencodings.decode(data, "utf-8", "surrogateescape")
         except UnicodeError:
             raise CannotCheck("it is damaged UTF-16") from None
-        if "\0" in self.exact[:4096]:
-            raise CannotCheck("it is not text")
-        self._bom = data.removesuffix(webencodings.encode(self.exact, self._encoding, self._errors))
+        self.data, self._encoding = data, encoding.name
+        self.exact: str = text
         # The CR of a CRLF becomes a space, to keep the offsets.
         self.text: str = self.exact.replace("\r\n", " \n").replace("\r", "\n")
 
     def encode(self, text: str) -> bytes:
         """Encode `text` with this file's own encoding and BOM."""
-        return self._bom + bytes(webencodings.encode(text, self._encoding, self._errors))
+        bom = "\ufeff".encode(self._encoding)
+        return (bom if self.data.startswith(bom) else b"") + text.encode(self._encoding, "surrogateescape")
 
     @cached_property
     def _starts(self) -> list[int]:

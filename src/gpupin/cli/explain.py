@@ -24,7 +24,10 @@ _ENTRY = r" *(\d{1,4}|(GPU|MIG)-[\w/-]{1,80}) *"
 def main(words: list[str]) -> int:
     parser = Parser("explain", "Name the cause of a failure from its log, and a fix.", _EXAMPLES)
     parser.add_argument(
-        "logs", nargs="*", metavar="LOG", help="text, gzip, a notebook or a job's number; else standard input"
+        "logs",
+        nargs="*",
+        metavar="LOG",
+        help="a text file, .gz, .ipynb or a job's number; else standard input",
     )
     parser.add_argument("--mask", help="the job's CUDA_VISIBLE_DEVICES, to tell which card its GPU 0 was")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -49,6 +52,6 @@ def _explain(log: str, mask: str | None) -> list[Finding]:
         log = log_of(store := Store(), find_job(store, log))
     try:
         with open(os.dup(0) if log == "-" else log, "rb") as stream:
-            return diagnose(blocks(stream), Ordinals(mask), "stdin" if log == "-" else log)
+            return diagnose(blocks(stream, log), Ordinals(mask), "stdin" if log == "-" else log)
     except OSError as error:
         raise bad_usage(f"cannot read {log!r}: {error.strerror}") from None

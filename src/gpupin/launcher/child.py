@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,9 +11,10 @@ from typing import TYPE_CHECKING
 from gpupin.boot import parentage
 from gpupin.launcher import process_tree, signals
 from gpupin.launcher.command import cannot_start
+from gpupin.launcher.link import Link
 from gpupin.launcher.outcome import RankExit
 from gpupin.launcher.relay import STDERR, STDOUT, Log, Relay, same_stream
-from gpupin.placement.plan import ProcessSpec
+from gpupin.placement.plan import JobSpec, ProcessSpec
 
 if TYPE_CHECKING:  # a job that succeeds need not load `explain`
     from gpupin.explain.crash import Crash
@@ -24,26 +24,22 @@ class Child:
     def __init__(
         self,
         spec: ProcessSpec,
+        job: JobSpec,
         env: Mapping[str, str],
         log: Log | None,
-        to_owner: socket.socket,
+        to_owner: Link,
         group: int,
         *,
-        alone: bool,
         first: bool,
-        watched: bool,
     ) -> None:
-        """Start the process in that process group. `alone` means it is the only one, and the `first` gets stdin.
-
-        All the output of a process that is `watched` goes through relays, so that its silence shows.
-        """
+        """Start the process in that process group. Only the `first` gets stdin."""
         self.spec = spec
         self.log = log
         self.status: int | None = None  # negative for a signal
         self.stopped = False  # gpupin has told it to end, because another rank failed
         self.raised_nothing = False  # its hooks have reported that no exception ended it
         self.raised = ""  # the exception that its hooks have reported
-        stdout, self._stderr = _relays(log, alone, watched)
+        stdout, self._stderr = _relays(log, job)
         self.relays = list(dict.fromkeys(filter(None, (stdout, self._stderr))))
         is_python = bool(re.fullmatch(r"python[\d.]*", os.path.basename(spec.command[0])))
         try:
@@ -95,9 +91,10 @@ class Child:
         return lines_of(self._stderr.tail) if self._stderr else []
 
 
-def _relays(log: Log | None, alone: bool, watched: bool) -> tuple[Relay | None, Relay | None]:
+def _relays(log: Log | None, job: JobSpec) -> tuple[Relay | None, Relay | None]:
     """Relays for stdout and stderr, or None where the process writes directly."""
-    direct = alone and not log and not watched
+    alone = not job.as_ranks
+    direct = alone and not log and not job.stall  # silence shows only in a relay
     if direct and os.isatty(STDERR):
         return None, None  # shells, editors and pagers need the real terminal
     stderr = Relay(STDERR, log, alone=alone)
@@ -106,14 +103,11 @@ def _relays(log: Log | None, alone: bool, watched: bool) -> tuple[Relay | None, 
     return None if direct else Relay(STDOUT, log, alone=alone), stderr
 
 
-def _prepare_child(to_owner: socket.socket, group: int, is_python: bool) -> None:
+def _prepare_child(to_owner: Link, group: int, is_python: bool) -> None:
     with suppress(OSError, ValueError):  # a sandbox may lack that limit
         parentage.unmark()
         if is_python:  # it may have no hooks to do this
             parentage.mark(None)
     process_tree.die_with_parent()
     process_tree.join(group)
-    try:
-        signals.check_in(to_owner)
-    except ConnectionError:  # the owner has been killed
-        os._exit(1)
+    signals.check_in(to_owner)

@@ -13,10 +13,10 @@ from gpupin.cluster.scheduler import Scheduler, find_scheduler
 from gpupin.errors import REFUSED, GpupinError
 from gpupin.launcher import installation, signals
 from gpupin.launcher.attempt import run_attempt
-from gpupin.launcher.gauges import Gauges
 from gpupin.launcher.host import usable_cores
 from gpupin.launcher.job_input import JobInput
 from gpupin.launcher.keeper import GRACE_AFTER_SIGNAL, Attempt
+from gpupin.launcher.link import Reading
 from gpupin.launcher.outcome import ENDING_SIGNALS, TIME_LIMIT, Ending, Outcome
 from gpupin.launcher.planning import planned
 from gpupin.launcher.recorder import Recorder
@@ -44,11 +44,10 @@ def run_job(
     queueing: Queueing | None = None,
 ) -> Outcome:
     """See the job to its end, which is shown and recorded. A signal before it starts raises SystemExit."""
-    gauges = Gauges()
     outcome = Outcome(Ending.REFUSED, REFUSED)
     try:
         signals.exit_on_ending_signals()
-        outcome = _Owner(job, env, recorder, gauges).run(request, queueing or Queueing())
+        outcome = _Owner(job, env, recorder).run(request, queueing or Queueing())
     except GpupinError as error:
         outcome = Outcome(Ending.REFUSED, error.status, error)
     except (KeyboardInterrupt, SystemExit) as stop:
@@ -56,23 +55,23 @@ def run_job(
         outcome = Outcome(Ending.INTERRUPTED, status, signals=(status - 128,))
         raise
     except OSError as error:
-        recorder.ended(outcome._replace(error=GpupinError(str(error))), gauges)
+        recorder.ended(outcome._replace(error=GpupinError(str(error))))
         raise
     finally:
         signal.pthread_sigmask(signal.SIG_BLOCK, {*ENDING_SIGNALS, signals.STOP})
         outcome = recorder.with_log_kept(outcome)
         _show(outcome, job)
         if recorder.record.is_live:
-            recorder.ended(outcome, gauges)
+            recorder.ended(outcome)
     return outcome
 
 
 class _Owner:
-    def __init__(self, job: JobSpec, env: Mapping[str, str], recorder: Recorder, gauges: Gauges) -> None:
+    def __init__(self, job: JobSpec, env: Mapping[str, str], recorder: Recorder) -> None:
         self._job = job
         self._env = env
         self._recorder = recorder
-        self._gauges = gauges
+        self._reading = Reading()
         self._scheduler = find_scheduler(env)
         self._batch = read_batch(env)
         self._restarts = 0
@@ -167,7 +166,7 @@ class _Owner:
             from gpupin.launcher.buffering import line_buffered
 
             env |= line_buffered(env)
-        attempt = Attempt(plan, env, logs, gauges=self._gauges, heeds_warning=bool(batch and batch.retries))
+        attempt = Attempt(plan, env, logs, earlier=self._reading, heeds_warning=bool(batch and batch.retries))
         if hold and self._restarts >= job.retries:
             # No other attempt follows, so the GPUs are free as soon as the processes are gone.
             attempt = attempt._replace(processes_gone=hold.release)
@@ -189,13 +188,14 @@ class _Owner:
             from gpupin.launcher.watchdog import Watchdog
 
             self._deadline = min(self._deadline, time.monotonic() + (job.time or math.inf))
-            watchdog = Watchdog(job, self._gauges, self._deadline, self._peers)
+            watchdog = Watchdog(job, self._reading, self._deadline, self._peers)
 
-        def tend() -> int | None:
-            if hold:
+        def tend(reading: Reading) -> int | None:
+            self._reading = reading
+            if hold and not reading.is_ending:
                 hold.keep()
-            self._recorder.tend(self._gauges)
-            return watchdog.check() if watchdog else None
+            self._recorder.tend(reading)
+            return watchdog.check(reading) if watchdog else None
 
         outcome = run_attempt(attempt, tend)
         return watchdog.judge(outcome) if watchdog else outcome

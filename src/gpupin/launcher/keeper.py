@@ -6,7 +6,7 @@ output and look at the GPUs. These things must hold:
 
 - When the keeper exits, no descendant is alive. It adopts orphans, so daemons cannot get away.
 - Each rank gets each signal once. The owner finds out whether the ranks have had it already, and the keeper obeys.
-- If the owner dies, its end of the lifeline closes, and the keeper kills everything.
+- If the owner dies, its end of the link closes, and the keeper kills everything.
 - The claim and the port are the owner's. The keeper only says when the job's processes are gone.
 """
 
@@ -14,7 +14,6 @@ import math
 import os
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -24,12 +23,13 @@ from gpupin.errors import GpupinError
 from gpupin.launcher import installation, process_tree
 from gpupin.launcher.background import Background
 from gpupin.launcher.child import Child
-from gpupin.launcher.gauges import ENDING, OUTPUT, Gauges
 from gpupin.launcher.inbox import Inbox
+from gpupin.launcher.link import CheckIn, Heard, Link, Message, PassOn, Reading
 from gpupin.launcher.observer import Observer
 from gpupin.launcher.outcome import ENDING_SIGNALS, Ending, Outcome, first_failure, output_lost
 from gpupin.launcher.relay import Log, Relay
-from gpupin.launcher.signals import ABORT, FOR_SCRIPTS, HEARD, PASS_BEYOND_GROUP, PASS_TO_ALL, STOP, WARNING
+from gpupin.launcher.sampler import Sampler
+from gpupin.launcher.signals import ABORT, FOR_SCRIPTS, STOP, WARNING
 from gpupin.placement.plan import Plan
 from gpupin.text import count, say
 
@@ -52,7 +52,7 @@ class Attempt(NamedTuple):
     logs: Sequence[Log] = ()  # none, or one for each process
     # The keeper calls this once the processes are gone, which can be long before a slow reader has their output.
     processes_gone: Callable[[], None] = lambda: None
-    gauges: Gauges | None = None
+    earlier: Reading = Reading()  # the last reading of the attempt before
     heeds_warning: bool = False  # whether signals.WARNING ends it
 
 
@@ -61,10 +61,10 @@ class Abandoned(Exception):
 
 
 class Keeper:
-    def __init__(self, attempt: Attempt, lifeline: int) -> None:
+    def __init__(self, attempt: Attempt, link: Link) -> None:
         self._attempt = attempt
         self._plan = attempt.plan
-        self._lifeline = lifeline
+        self._link = link
         self._group = os.getpgrp()
         self._children: list[Child] = []
         self._ended: list[Child] = []
@@ -74,53 +74,47 @@ class Keeper:
         self._env = {**attempt.env, **self._inbox.variables(self._plan.job.remap)}
         self._observer = Observer(self._plan, self._children, self._env, self._inbox)
         self._stop_error: GpupinError | None = None  # why a hook or the simulator stopped the job
-        self._gauges = attempt.gauges or Gauges()
+        self._sampler = Sampler(self._plan, self._env, link, attempt.earlier)
         self._order: int | None = None  # with which the owner has ended the attempt
         self._signalled: dict[int, float] = {}  # when each signal last came
         self._undecided = 0  # the number of signals for which the owner has yet to say who got them
         self._to_group: set[int] = set()  # the signals that reached the ranks' children too
         self._wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._sources = select.poll()  # select() cannot take a descriptor above 1023
-        for source in (lifeline, self._wakeup, self._inbox.fileno()):
+        for source in (link.fileno(), self._wakeup, self._inbox.fileno()):
             self._sources.register(source, select.POLLIN)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
-    def start(self, to_owner: socket.socket) -> None:
-        logs, alone = self._attempt.logs, not self._plan.job.as_ranks
+    def start(self) -> None:
+        logs, job = self._attempt.logs, self._plan.job
         # The keeper leaves the process group before any rank runs. Otherwise a kill of the group could kill it too,
         # and leave nobody to clear up.
         with process_tree.leaving_session():
             for number, spec in enumerate(self._plan.processes):
                 log = logs[number] if logs else None
-                child = Child(
-                    spec,
-                    self._env,
-                    log,
-                    to_owner,
-                    self._group,
-                    alone=alone,
-                    first=number == 0,
-                    watched=bool(self._plan.job.stall),
+                self._children.append(
+                    Child(spec, job, self._env, log, self._link, self._group, first=number == 0)
                 )
-                self._children.append(child)
+        self._link.send(CheckIn(0))
         # Forking is not safe beside threads, so they start only now.
         for relay in self._relays():
             relay.start()
         self._observer.start()
-        self._gauges.start_sampling(self._plan, self._env)
+        self._sampler.start(self._observer.look)
 
     def watch(self) -> Outcome:
         """See the attempt to its end."""
         try:
             self._let_run(lambda: not self._running())
             self._await_background()
-            self._gauges.values[ENDING] = 1
+            self._sampler.update(is_ending=True)
             self._stop_ranks()
             self._stop_leftovers()
             process_tree.kill_descendants()
             self._attempt.processes_gone()
+            self._link.send(self._sampler.reading)
             self._drain()
         except Abandoned:
             status = 128 + next(reversed(self._signalled), signal.SIGKILL)
@@ -140,7 +134,9 @@ class Keeper:
             )
             if self._until(over, min(left, pause)):
                 return True
-            self._gauges.values[OUTPUT] += sum(relay.was_active() for relay in self._relays())
+            if self._plan.job.stall:
+                active = sum(relay.was_active() for relay in self._relays())
+                self._sampler.update(outputs=self._sampler.reading.outputs + active)
             installation.load()
         return False
 
@@ -283,8 +279,8 @@ class Keeper:
             ready = dict(self._sources.poll(max(0, min(left, _LONGEST_POLL)) * 1000))
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
-            if self._lifeline in ready:
-                self._hear(os.read(self._lifeline, 2))
+            if self._link.fileno() in ready:
+                self._hear(self._link.receive())
             self._reap()
             if left <= 0:
                 return condition()
@@ -295,10 +291,10 @@ class Keeper:
         try:
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 is_rank = any(child.pid == ended.si_pid for child in self._running())
-                is_late = bool(self._ended) and not self._gauges.values[ENDING]
+                is_late = bool(self._ended) and not self._sampler.reading.is_ending
                 self._background.about_to_reap(ended, counts=is_late and not is_rank)
                 reaped = os.wait4(ended.si_pid, 0)
-                self._gauges.note_ram(reaped[2].ru_maxrss * 1024)  # this catches a peak between two samples
+                self._sampler.note_peak("peak_ram", reaped[2].ru_maxrss * 1024)  # it may lie between samples
                 for child in self._running():
                     if child.pid == reaped[0]:
                         child.ended(reaped[1])
@@ -311,18 +307,17 @@ class Keeper:
             if message.kind == channel.STOP and not failed and self._stop_error is None:
                 self._stop_error = channel.decode_error(message.text)
 
-    def _hear(self, message: bytes) -> None:
-        """Take one of the owner's messages about a signal. signals.py describes them."""
-        if not message:
-            raise Abandoned
-        number, step = message
-        if step != HEARD:
+    def _hear(self, message: Message | None) -> None:
+        if isinstance(message, PassOn):
             self._undecided -= 1
             # A shell makes its background commands ignore these two, so the ranks' children did not get them.
-            if step == PASS_BEYOND_GROUP and number not in (signal.SIGINT, signal.SIGQUIT):
-                self._to_group.add(number)
-            self._pass_on(number, to_all=step == PASS_TO_ALL)
+            if not message.to_all and message.number not in (signal.SIGINT, signal.SIGQUIT):
+                self._to_group.add(message.number)
+            self._pass_on(message.number, to_all=message.to_all)
             return
+        if not isinstance(message, Heard):
+            raise Abandoned
+        number = message.number
         if number in (STOP, WARNING, ABORT):
             self._obey(number)
             return

@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING
 from gpupin import variables, versions
 from gpupin.boot import channel
 from gpupin.boot.procfs import lineage
-from gpupin.devices.inventory import look_again
 from gpupin.devices.model import Gpu, numbers
 from gpupin.errors import GpupinError
 from gpupin.explain.crash import more_telling
 from gpupin.launcher.child import Child
 from gpupin.launcher.inbox import Inbox, Message
-from gpupin.launcher.late_masks import LateMasks
 from gpupin.launcher.unhooked import Unhooked
 from gpupin.placement.plan import Plan
 from gpupin.text import printable, say
@@ -24,7 +22,6 @@ from gpupin.units import format_size
 if TYPE_CHECKING:
     from gpupin.launcher.drift import DriftCheck
 
-_FIRST_LOOK, _SLOWEST_LOOK = 0.7, 30.0  # seconds between looks; each wait is half as long again
 _MAX_REMEMBERED = 100_000
 
 
@@ -43,13 +40,11 @@ class Observer:
         self._silent: set[int] = set()  # processes that started CUDA, and have not yet said where
         self._is_pool = False
         self._started_cuda = 0  # how many processes have
-        self._late_masks = LateMasks(inbox)
+        self._is_without_gpus = False  # torch cannot use them
         self._drift: DriftCheck | None = None
         self._unmatched = 0  # how many looks in a row have shown no pid of the job
 
     def start(self) -> None:
-        # A sick driver can block any call, so the looks are made on a thread.
-        threading.Thread(target=self._keep_looking, daemon=True).start()
         server = self._env.get("JPY_PARENT_PID", "")
         if server.isdecimal() and lineage(os.getppid())[1:2] == [int(server)]:
             threading.Thread(target=self._end_with_jupyter, args=(int(server),), daemon=True).start()
@@ -64,7 +59,6 @@ class Observer:
     def hear(self, message: Message) -> None:
         if message.kind == channel.HELLO:
             self._unhooked.heard_from(message.pid)
-            self._late_masks.inherited(message.text)
         elif message.kind == channel.OLD_PYTHON:
             self._unhooked.too_old(message.pid, message.text)
             self._say_once(
@@ -75,10 +69,8 @@ class Observer:
             self._say_once(message.text)
         elif message.kind == channel.WARNING:
             self._warn(channel.decode_error(message.text))
-        elif message.kind == channel.LATE_MASK:
-            self._late_masks.hold(message.pid, message.text)
-        elif message.kind == channel.MASK_RESTORED:
-            self._late_masks.restored_by(message.pid)
+        elif message.kind == channel.NO_GPU:
+            self._is_without_gpus = True
         elif message.kind == channel.CHECKSUMS:
             self._compare_ranks(message.text)
         elif message.kind == channel.POOL:
@@ -99,7 +91,6 @@ class Observer:
 
     def last_look(self) -> None:
         """Check the processes that were too brief to be looked at. The findings go to the inbox."""
-        self._late_masks.release_all()
         for child in self._children:
             for report in self._unhooked.among_ended(child):
                 self._inbox.post(*report)
@@ -110,7 +101,7 @@ class Observer:
                 self._say_once(f"warning: --guard {name} did nothing: the job loaded no such module")
         gpus = list(self._plan.processes[0].gpus.values())
         idle = [gpu for gpu in gpus if self._used is not None and gpu.uuid not in self._used]
-        if idle and not self._silent and not any(channel.NO_USE_OF_GPUS in text for text in self._said):
+        if idle and not self._silent and not self._is_without_gpus:
             self._say_once(
                 f"the job was given {len(gpus)} GPUs, but was never seen to use GPU {numbers(idle)}; "
                 f"{self._advice_on_unused_gpus()}"
@@ -141,19 +132,13 @@ class Observer:
             self._said.add(text)
             say(printable(text))
 
-    def _keep_looking(self) -> None:
-        pause = _FIRST_LOOK
-        while True:
-            time.sleep(pause)
-            pause = min(pause * 1.5, _SLOWEST_LOOK)
-            for child in self._children:
-                for report in self._unhooked.among_running(child):
-                    self._inbox.post(*report)
-            if len(self._ranks) > 1 and not self._plan.simulated and not self._plan.job.isolate:
-                try:
-                    self._look_at_gpus(look_again(self._env, self._plan.gpus))
-                except GpupinError:
-                    continue  # the job itself will meet a driver that has failed
+    def look(self, gpus: Sequence[Gpu]) -> None:
+        """The sampler calls this on its thread."""
+        for child in self._children:
+            for report in self._unhooked.among_running(child):
+                self._inbox.post(*report)
+        if len(gpus) > 1 and not self._plan.job.isolate:
+            self._look_at_gpus(gpus)
 
     def _look_at_gpus(self, gpus: Sequence[Gpu]) -> None:
         by_pid = {child.pid: child for child in self._children}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gpupin.launcher.gauges import Gauges
+from gpupin.launcher.link import Reading
 from gpupin.launcher.outcome import Outcome, output_lost
 from gpupin.placement.plan import Plan
 from gpupin.records.record import DONE, FAILED, RUNNING, STOPPED, Record
@@ -72,10 +72,10 @@ class Recorder:
         if attempts == 1:
             self.on_start()
 
-    def tend(self, gauges: Gauges) -> None:
+    def tend(self, reading: Reading) -> None:
         """Call this about once a second while the job runs."""
         self.keep()
-        ram, gpu = gauges.peaks_mib()
+        ram, gpu = reading.peak_ram, reading.peak_gpu
         grown = (ram, gpu) != (self.record.peak_ram_mib, self.record.peak_gpu_mib)
         if grown or time.time() - (self.record.updated or 0) > _WRITE_EVERY:
             self._update(peak_ram_mib=ram, peak_gpu_mib=gpu)
@@ -97,10 +97,9 @@ class Recorder:
             return outcome if outcome.status else output_lost(error)
         return outcome
 
-    def ended(self, outcome: Outcome, gauges: Gauges) -> None:
+    def ended(self, outcome: Outcome) -> None:
         self.keep()
         state = STOPPED if outcome.was_stopped else FAILED if outcome.status else DONE
-        ram, gpu = gauges.peaks_mib()
         record = self.record._replace(state=state, status=outcome.status, ended=time.time())
         if state == FAILED:
             cause = outcome.limit or (outcome.cause and outcome.cause.cause)
@@ -118,7 +117,7 @@ class Recorder:
                     os.write(2, b"\n")
             # This comes first, so that the log is whole once the record says so.
             say(printable(record.ending))
-        self._update(peak_ram_mib=ram, peak_gpu_mib=gpu, last_line=last)
+        self._update(last_line=last)
 
     def open_log(self) -> int:
         """Start the job's log, and return its descriptor, which the caller makes its stdout and stderr."""

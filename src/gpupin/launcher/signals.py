@@ -4,29 +4,27 @@ The ranks share the owner's process group, so a signal to the group (Ctrl-C, `ki
 while a signal to the owner alone must be passed on. Nothing in a signal says which it was. So a `cat` sits in the group
 as a witness: if it died of the same signal, the ranks have had it too.
 
-For each signal, the owner writes two messages to the keeper's lifeline, of two bytes each: the signal's number with
-HEARD at once, and then its number with whom to pass it to. An order is one message: its number with HEARD.
+For each signal, the owner sends the keeper two messages (link.py): that it has heard it, and then whom to pass it to.
 """
 
 import os
 import resource
 import signal
-import socket
 import sys
 import time
 from contextlib import suppress
 
 from gpupin.launcher import process_tree
+from gpupin.launcher.link import CheckIn, Link
 from gpupin.launcher.outcome import ENDING_SIGNALS
 
 PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 FOR_SCRIPTS = {signal.SIGUSR1, signal.SIGUSR2}  # these ask a script for something, such as a checkpoint
-HEARD, PASS_TO_ALL, PASS_BEYOND_GROUP = range(3)
 _CAT = "/bin/cat" if os.path.exists("/bin/cat") else "/usr/bin/cat"
 _ECHO = 0.03  # seconds; `timeout` and schedulers signal the owner first and its ranks just after
 
 # The orders with which the owner ends an attempt. The first two are also signals that it obeys.
-STOP = 56  # TERM, and KILL after the grace. `gpupin stop` sends this real-time signal, in every release
+STOP = 56  # TERM, and KILL after the grace. `gpupin stop` sends this real-time signal
 WARNING = signal.SIGURG  # Slurm's time limit is near. Other processes that get this signal ignore it
 ABORT = 0  # as if a rank had failed
 
@@ -58,23 +56,22 @@ def is_stop_pending() -> bool:
     return any(signal.getsignal(number) is not signal.SIG_IGN for number in pending)
 
 
-def check_in(line: socket.socket) -> None:
+def check_in(link: Link) -> None:
     """In a rank, between fork and exec: take the signals that the job got before this rank existed."""
-    line.send(b"%d" % os.getpid())
-    line.recv(1)
+    link.send(CheckIn(os.getpid()))
+    if link.receive() is None:  # the owner has been killed
+        os._exit(1)
     for number in PASSED_ON:
         if callable(signal.getsignal(number)):  # gpupin's own handler would raise here
             signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def answer_check_ins(line: socket.socket) -> None:
-    """In the owner, until all ranks have started. They still block signals, so one that arrives twice counts once."""
-    with suppress(ConnectionError):
-        while pid := line.recv(32):
-            for number in signal.sigpending() & PASSED_ON:
-                process_tree.send(int(pid), number)
-            line.send(b".")
+def answer(check_in: CheckIn, link: Link) -> None:
+    """In the owner. The rank still blocks signals, so one that arrives twice counts once."""
+    for number in signal.sigpending() & PASSED_ON:
+        process_tree.send(check_in.pid, number)
+    link.send(check_in)
 
 
 class Witness:

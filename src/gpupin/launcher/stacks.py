@@ -16,7 +16,7 @@ import psutil
 
 from gpupin import variables
 from gpupin.boot import procfs
-from gpupin.boot.channel import STACKS_FILE, STACKS_SIGNAL
+from gpupin.boot.stacks import STACKS_FILE, STACKS_SIGNAL
 from gpupin.errors import GpupinError
 from gpupin.records.naming import is_start_of
 from gpupin.text import listed, printable

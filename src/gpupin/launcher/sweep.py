@@ -20,7 +20,6 @@ from typing import NamedTuple, NoReturn
 from gpupin.errors import REFUSED, GpupinError
 from gpupin.launcher import command, installation, process_tree, signals
 from gpupin.launcher.detach import Caller, cannot_detach, redirect
-from gpupin.launcher.gauges import Gauges
 from gpupin.launcher.job import make_log_dir, run_job
 from gpupin.launcher.outcome import HARDWARE_FAULT, Ending, Outcome
 from gpupin.launcher.recorder import Recorder
@@ -285,7 +284,7 @@ class _Sweep:
                 self._take_over(recorder)
             except OSError as error:  # as when the disk has filled up since the sweep began
                 refusal = GpupinError(f"it was not started, for want of a log: {self._store.trouble(error)}")
-                recorder.ended(Outcome(Ending.REFUSED, REFUSED, refusal), Gauges())
+                recorder.ended(Outcome(Ending.REFUSED, REFUSED, refusal))
                 os._exit(REFUSED)
             request = self._request
             if request and request.wait:  # --wait-for counts from when the sweep was queued

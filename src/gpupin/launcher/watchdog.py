@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from gpupin.errors import TIMED_OUT, GpupinError
-from gpupin.launcher.gauges import ENDING, OUTPUT, Gauges
+from gpupin.launcher.link import Reading
 from gpupin.launcher.outcome import STALL, TIME_LIMIT, Ending, Outcome
 from gpupin.launcher.signals import ABORT, STOP
 from gpupin.placement.plan import JobSpec
@@ -22,25 +22,24 @@ _LONGEST_STEP = 2.0  # seconds; a longer gap between two checks means that Ctrl-
 class Watchdog:
     """It serves one attempt."""
 
-    def __init__(self, job: JobSpec, gauges: Gauges, deadline: float, peers: "Peers | None") -> None:
+    def __init__(self, job: JobSpec, earlier: Reading, deadline: float, peers: "Peers | None") -> None:
         self._job = job
-        self._gauges = gauges
         self._deadline = deadline
         self._peers = peers
         self._verdict: Outcome | None = None
-        self._output = gauges.values[OUTPUT]
+        self._output = earlier.outputs
         self._silence = 0.0
         self._checked = time.monotonic()
 
-    def check(self) -> int | None:
+    def check(self, reading: Reading) -> int | None:
         """Call this about once a second. It returns an order for the keeper, at most once."""
-        now, output = time.monotonic(), self._gauges.values[OUTPUT]
+        now, output = time.monotonic(), reading.outputs
         wrote = output != self._output
         if self._peers:
             wrote = self._peers.exchange(wrote)
         self._silence = 0 if wrote else self._silence + min(now - self._checked, _LONGEST_STEP)
         self._checked, self._output = now, output
-        if self._verdict or self._gauges.values[ENDING]:
+        if self._verdict or reading.is_ending:
             return None
         if now >= self._deadline:
             say("the time limit has come, so the job gets TERM")

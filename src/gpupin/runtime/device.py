@@ -5,7 +5,7 @@ import os
 import torch
 
 from gpupin import variables
-from gpupin.boot.cuda import own_ordinal
+from gpupin.boot.bind import own_ordinal
 from gpupin.boot.job_info import read_job_info
 from gpupin.boot.startup import activate
 from gpupin.cluster.identity import find_rank

@@ -45,7 +45,7 @@ def _install() -> None:
         os.register_at_fork(after_in_child=driver.after_fork)
     _enter_thread()
     threads.in_new_threads(lambda: _simulating)
-    if threads.in_running_threads(_enter_thread):
+    if threads.in_running_threads("torch", _enter_thread):
         which = "a thread that is older than `import torch`"
         say(f"warning: {which} is being profiled, and cannot see the simulator")
 

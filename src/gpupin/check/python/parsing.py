@@ -5,11 +5,8 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, islice
-
-import webencodings
+from itertools import islice
 
 from gpupin import ipynb
 from gpupin.check.source import CannotCheck, Source
@@ -74,20 +71,19 @@ def _as_python(line: str) -> str:
     return magic[1] + (re.sub(r"^%time(it)?\s+", "", magic[2]) if re.match(r"%time\s", magic[2]) else "pass")
 
 
-def split_notebook(path: str, blocks: Iterable[bytes]) -> tuple[Source, Source]:
+def split_notebook(path: str, data: bytes) -> tuple[Source, Source]:
     """Return a notebook's Python code and its shell commands, as two sources with the same line numbers."""
     try:
-        code = list(_code_cells(blocks))
-    except ipynb.StringTooLong:
-        raise CannotCheck(
-            f"it has an output above {ipynb.MAX_STRING // MIB} MiB, the limit for one"
-        ) from None
-    except ValueError:
-        raise CannotCheck("it is not a notebook of format 4") from None
+        code = {number: cell.source for number, cell in enumerate(ipynb.cells(data), 1) if cell.is_code}
+    except ValueError as error:
+        raise CannotCheck(str(error)) from None
+    if sum(map(len, code.values())) > _MAX_CODE:
+        raise CannotCheck("its code is larger than 2 MiB")
     python: list[str] = []
     shell: list[str] = []
     cells = []
-    for number, lines in code:
+    for number, source in code.items():
+        lines = source.splitlines()
         cells.append((len(python) + 1, number))
         first, blank = lines[0] if lines else "", [""] * len(lines)
         if _RUNS_SHELL.match(first):
@@ -99,26 +95,3 @@ def split_notebook(path: str, blocks: Iterable[bytes]) -> tuple[Source, Source]:
             shell += (line.replace("!", " ", 1) if line.lstrip().startswith("!") else "" for line in lines)
     texts = ["\n".join(lines).encode(errors="replace") for lines in (python, shell)]
     return Source(path, texts[0], cells), Source(path, texts[1], cells)
-
-
-def _code_cells(blocks: Iterable[bytes]) -> Iterator[tuple[int, list[str]]]:
-    """Yield the number of each code cell, and its lines."""
-    texts, _ = webencodings.iter_decode(blocks, "utf-8")
-    size, has_cells = 0, False
-    for cell, strings in groupby(ipynb.values(text.encode() for text in texts), lambda found: found[0][:2]):
-        has_cells |= cell[:1] == ("cells",)
-        match cell:
-            case ("cells", int(index)):
-                kind, source = "", []
-                for path, text in strings:
-                    if path[2:] == ("cell_type",):
-                        kind = text
-                    elif path[2:3] == ("source",) and kind in ("", "code"):
-                        source.append(text)
-                        size += len(text) or 1
-                        if size > _MAX_CODE:
-                            raise CannotCheck("its code is larger than 2 MiB")
-                if kind == "code":
-                    yield index + 1, "".join(source).splitlines()
-    if not has_cells:
-        raise ValueError("it has no cells")

@@ -1,4 +1,4 @@
-"""The hooks that keep a process's work on its own GPU, and report the GPUs that it used. None of them starts CUDA."""
+"""Make the rank's GPU current in every thread, once the script starts CUDA."""
 
 from __future__ import annotations
 
@@ -8,12 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupin import variables
-from gpupin.boot import channel, interactive, threads, torch_compat
+from gpupin.boot import channel, threads, torch_compat
 from gpupin.boot.job_info import JobInfo
-from gpupin.boot.patching import at_exit, before
 from gpupin.boot.startup import attempt
-
-_POOLS = ("multiprocessing.pool", "concurrent.futures.process", "joblib", "optuna", "ray", "distributed")
 
 
 def own_ordinal(job: JobInfo) -> int | None:
@@ -33,6 +30,10 @@ def own_ordinal(job: JobInfo) -> int | None:
     return entries.index(entry) if entry in entries else None
 
 
+def watch_threads(job: JobInfo) -> None:
+    threads.watch("CUDA")
+
+
 def bind(job: JobInfo) -> None:
     """Make the rank's GPU current in every thread. CUDA has a current device for each thread, which starts at 0."""
     cuda = sys.modules["torch"].cuda
@@ -46,7 +47,7 @@ def bind(job: JobInfo) -> None:
         nonlocal own
         own = own_ordinal(job) or 0
         use(own)
-        if own and threads.in_running_threads(lambda: attempt("bind", lambda: use(own))):
+        if threads.in_running_threads("CUDA", lambda: attempt("bind", lambda: use(own))) and own:
             channel.note(
                 "warning: a thread that is being profiled could not be bound to its rank's GPU; "
                 "call torch.cuda.init() before it starts"
@@ -64,41 +65,3 @@ def bind(job: JobInfo) -> None:
 
     torch_compat.when_cuda_starts(lambda: attempt("bind", bind_running_threads))
     threads.in_new_threads(bind_new_thread)
-
-
-def load_on_own_gpu(job: JobInfo) -> None:
-    """Make `torch.load` put GPU tensors on the current GPU, and not on the one from which they were saved."""
-    torch = sys.modules["torch"]
-
-    def on_current_gpu(storage: Any, location: str) -> Any:
-        if location.startswith("cuda") and torch.cuda.is_available():
-            location = f"cuda:{torch.cuda.current_device()}"
-        return torch.serialization.default_restore_location(storage, location)
-
-    # torch's public `register_package` would override an explicit map_location too.
-    @before(*torch_compat.map_location_reader(), hook="load")
-    def supply_map_location(arguments: dict[str, Any]) -> None:
-        if arguments["map_location"] is None:
-            arguments["map_location"] = on_current_gpu
-
-
-def report_usage(job: JobInfo) -> None:
-    """Tell the keeper which GPUs this process opened, so that it can name those that no process used."""
-    cuda = sys.modules["torch"].cuda
-
-    def report_pool() -> None:
-        if interactive.has_prompt() or any(name in sys.modules for name in _POOLS):
-            channel.tell(channel.POOL)
-
-    def report_start() -> None:
-        report_pool()  # now too, because pools and servers kill their workers
-        channel.tell(channel.CUDA_STARTED)
-
-    def report() -> None:
-        report_pool()
-        uuids = torch_compat.visible_uuids() if cuda.is_initialized() else []
-        used = [uuid for ordinal, uuid in enumerate(uuids) if torch_compat.has_context(ordinal)]
-        channel.tell(channel.USED, ",".join(used))
-
-    torch_compat.when_cuda_starts(report_start)
-    at_exit(lambda: attempt("usage", report))
