@@ -51,3 +51,12 @@ def out_of_resources(error: BaseException) -> GpupinError:
 
 def bad_usage(summary: str, *fixes: str) -> GpupinError:
     return GpupinError(summary, fixes=fixes, status=BAD_USAGE)
+
+
+# A pattern for the errors of torch that say only that another rank has gone.
+LOST_PEER = (
+    r"Connection (closed|reset) by peer|Connection was likely closed|connectFullMesh failed"
+    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+    r"|DistNetworkError: (Failed to|Broken)|^RuntimeError: Broken pipe"
+    r"|gloo/transport.*(Broken pipe|Read error|Connection refused|Socket closed|Socket unexpectedly closed)"
+)

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpupin import pool_worker, variables
-from gpupin.boot import channel, fallback, libcuda, torch_compat
+from gpupin.boot import channel, fallback, libcuda, old_torch, torch_compat
 from gpupin.boot.environ import fence_in
+from gpupin.boot.failures import attempt
 from gpupin.boot.imports import when_imported
 from gpupin.boot.job_info import JobInfo, read_job_info
-from gpupin.boot.startup import activate, attempt
+from gpupin.boot.startup import activate
 from gpupin.cluster.identity import find_task_group
 from gpupin.cluster.leaks import drop_leaks
 from gpupin.cluster.run_id import new_run_id
@@ -153,7 +154,7 @@ def _pin(request: Request, *, quiet: bool) -> PinnedGpus:
 
 
 def _recount_devices() -> None:
-    torch_compat.count_devices_of_uuid_masks()
+    old_torch.count_devices_of_uuid_masks()
     torch_compat.forget_device_count()
 
 

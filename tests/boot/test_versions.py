@@ -163,7 +163,7 @@ def test_a_hook_does_not_swallow_what_the_scripts_signal_handler_raises(host):
     result = host.python(
         """
         import signal
-        from gpupin.boot.startup import attempt
+        from gpupin.boot.failures import attempt
         def handler(*_):
             raise TimeoutError
         signal.signal(signal.SIGALRM, handler)

@@ -307,7 +307,7 @@ def test_torchs_own_stream_class_shows_its_switches(host):
         pytest.skip("a stream is no context manager in this release")
     stdout = host.python("""
         import torch
-        from gpupin.boot import torch_compat
+        from gpupin.training import torch_internals
         from gpupin.boot.patching import around
 
         class Derived(torch.Stream):  # as torch.cuda.Stream is
@@ -318,7 +318,7 @@ def test_torchs_own_stream_class_shows_its_switches(host):
                 pass
 
         enter_both()
-        for owner, name in torch_compat.stream_setters():
+        for owner, name in torch_internals.stream_setters():
             around(owner, name)(lambda original, *args, name=name: print(name) or original(*args))
         enter_both()
     """).stdout

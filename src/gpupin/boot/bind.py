@@ -9,8 +9,8 @@ from typing import Any
 
 from gpupin import variables
 from gpupin.boot import channel, threads, torch_compat
+from gpupin.boot.failures import attempt
 from gpupin.boot.job_info import JobInfo
-from gpupin.boot.startup import attempt
 
 
 def own_ordinal(job: JobInfo) -> int | None:

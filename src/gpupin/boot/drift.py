@@ -19,10 +19,10 @@ from typing import Any
 from gpupin import variables
 from gpupin.boot import channel, checksums, torch_compat
 from gpupin.boot.callsite import calling_line
+from gpupin.boot.failures import report_failure
 from gpupin.boot.job_info import JobInfo
 from gpupin.boot.patching import around
 from gpupin.boot.replicas import Owner, Replicas
-from gpupin.boot.startup import report_failure
 from gpupin.boot.wrong_verb import cures_for_lone_ranks
 
 _LONGEST_INTERVAL = 1000  # steps

@@ -63,7 +63,7 @@ def _new_mask(wanted: "str | None") -> str:
     if cleared is None and wanted == _mask == _job.mask:
         return _mask
     from gpupin.boot import fence, late_mask
-    from gpupin.boot.startup import attempt
+    from gpupin.boot.failures import attempt
 
     # A mask that is put back, as mock.patch.dict does after clear(), must not be remapped as if it were the script's.
     if wanted is not None and wanted in _earlier and (cleared is not None or "," in wanted):

@@ -12,9 +12,9 @@ from typing import Any
 from gpupin import variables
 from gpupin.boot import channel, libcuda, torch_compat
 from gpupin.boot.callsite import calling_line
+from gpupin.boot.failures import attempt
 from gpupin.boot.job_info import read_job_info
 from gpupin.boot.patching import around
-from gpupin.boot.startup import attempt
 from gpupin.mask import names_uuids, read_mask
 
 _OTHER_BUILD = (

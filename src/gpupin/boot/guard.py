@@ -14,10 +14,10 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from gpupin.boot import channel, torch_compat
+from gpupin.boot.failures import attempt
 from gpupin.boot.imports import when_imported
 from gpupin.boot.job_info import JobInfo
 from gpupin.boot.patching import around
-from gpupin.boot.startup import attempt
 from gpupin.errors import GpupinError, bad_usage
 
 _Target = TypeVar("_Target")

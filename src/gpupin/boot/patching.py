@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from gpupin.boot.startup import attempt
+from gpupin.boot.failures import attempt
 
 _exit_callbacks: list[Callable[[], None]] = []
 

@@ -1,14 +1,11 @@
-"""Install the hooks that this process's job asks for. `activate` runs before the script's first line.
-
-A script that works without gpupin must work under it. So each hook is installed alone, and one that fails is
-reported while the job goes on.
-"""
+"""Install the hooks that this process's job asks for. `activate` runs before the script's first line. Each is installed alone."""
 
 import os
 import sys
 
 from gpupin import variables
 from gpupin.boot import channel, reinstall
+from gpupin.boot.failures import attempt
 from gpupin.boot.imports import when_imported
 from gpupin.boot.job_info import JobInfo, read_job_info
 
@@ -46,8 +43,8 @@ HOOKS: "tuple[tuple[str, Callable[[JobInfo], object], str | None, str], ...]" = 
     ("thread exit", lambda job: job.world_size > 1, "threading", "thread_exit.limit_wait_at_exit"),
     ("thread", _must_bind, "threading", "bind.watch_threads"),
     ("gloo", lambda job: True, "torch", "gloo.wait_at_exit_and_fork"),
-    ("device count", lambda job: job.uuids, "torch", "torch_compat.count_devices_of_uuid_masks"),
-    ("NCCL variables", lambda job: job.is_rank, "torch", "torch_compat.set_old_nccl_variables"),
+    ("device count", lambda job: job.uuids, "torch", "old_torch.count_devices_of_uuid_masks"),
+    ("NCCL variables", lambda job: job.is_rank, "torch", "old_torch.set_old_nccl_variables"),
     ("usage", lambda job: not job.is_rank and len(job.uuids) > 1, "torch", "usage.report_usage"),
     ("bind", _must_bind, "torch", "bind.bind"),
     ("load", lambda job: job.is_rank and job.uuids, "torch", "load.load_on_own_gpu"),
@@ -60,8 +57,8 @@ HOOKS: "tuple[tuple[str, Callable[[JobInfo], object], str | None, str], ...]" = 
     ("optimizer", _trains_together, "torch", "wrong_verb.refuse_lone_steps"),
     ("drift", _trains_together, "torch", "drift.watch"),
     ("CPU fallback", lambda job: job.uuids, "torch", "fallback.watch"),
-    ("safetensors", _must_bind, "safetensors", "loaders.open_safetensors_on_own_gpu"),
-    ("device map", _must_bind, "accelerate.utils.modeling", "loaders.warn_of_device_maps"),
+    ("safetensors", _must_bind, "safetensors", "safetensors.open_safetensors_on_own_gpu"),
+    ("device map", _must_bind, "accelerate.utils.modeling", "device_map.warn_of_device_maps"),
 )
 _DESPITE_NO_HOOKS = ("guard", "operator guard")
 
@@ -91,30 +88,6 @@ def activate() -> None:
     for name, applies, module, installer in HOOKS:
         if (job.hooks or name in _DESPITE_NO_HOOKS) and applies(job):
             _schedule(name, module, installer, job)
-
-
-def attempt(name: str, action: "Callable[[], object]") -> None:
-    """Run part of a hook. If it fails, warn the user and let the job go on."""
-    try:
-        action()
-    except Exception as error:
-        if error in channel.refused:  # the hook has worked, and is stopping the job
-            raise
-        if _is_from_a_signal_handler(error):  # it is the script's, and only happened to interrupt the hook
-            raise
-        report_failure(name, error)
-
-
-def _is_from_a_signal_handler(error: Exception) -> bool:
-    import signal
-    import traceback
-
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def report_failure(name: str, error: Exception) -> None:
-    channel.note(f"warning: the {name} hook is off: {error!r}")
 
 
 def _schedule(name: str, module: "str | None", installer: str, job: JobInfo) -> None:

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 from gpupin import versions
 from gpupin.boot import addresses, channel, torch_compat
+from gpupin.boot.failures import report_failure
 from gpupin.boot.job_info import JobInfo
 from gpupin.boot.patching import around, before
-from gpupin.boot.startup import report_failure
 
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost")
 _POSITIONAL = ("host_name", "port", "world_size", "is_master", "timeout")  # TCPStore's first parameters

@@ -1,4 +1,4 @@
-"""Every name of torch that is private or differs between releases, outside the simulator. A test keeps it so.
+"""The names of torch that the hooks need, and that are private or differ between releases.
 
 Call these only after torch has been imported: this module never imports it, because the launcher must not. Each
 name is looked up when it is used, so one that a future release drops breaks only the hook that needs it.
@@ -7,26 +7,16 @@ A function that returns `(owner, name)` tells `patching` what to patch.
 
 from __future__ import annotations
 
-import gc
 import inspect
-import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import wraps
 from importlib import import_module
-from itertools import chain
-from operator import attrgetter, methodcaller
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any
 
-from gpupin import variables
-from gpupin.boot.imports import when_imported
 from gpupin.boot.patching import around
-from gpupin.mask import names_uuids
 from gpupin.versions import parse_release
-
-_Function = TypeVar("_Function", bound="Callable[..., Any]")
 
 
 def _torch() -> Any:
@@ -91,70 +81,9 @@ def forget_device_count() -> None:
         device_count.cache_clear()
 
 
-def count_devices_of_uuid_masks(job: object = None) -> None:
-    """torch 1.13 reads the mask itself, and finds no GPU in one that has UUIDs."""
-    if release() != (1, 13):
-        return
-
-    @around(_torch().cuda, "_device_count_nvml")
-    def count(original: Any) -> Any:
-        mask = os.environ.get(variables.MASK, "")
-        return mask.count(",") + 1 if names_uuids(mask) else original()
-
-    forget_device_count()
-
-
-def current_stream_id(ordinal: int) -> tuple[int, int, int]:
-    """A key for the GPU's current stream, at a tenth of the cost of making a Stream."""
-    key: tuple[int, int, int] = _torch()._C._cuda_getCurrentStream(ordinal)
-    return key
-
-
-def stream_from_id(key: tuple[int, int, int]) -> Any:
-    return _torch().cuda.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
-
-
-def stream_setters() -> list[tuple[Any, str]]:
-    """The functions beneath `with torch.cuda.stream(stream)` and its like, and those of `with stream`."""
-    torch = _torch()
-    owners = torch.cuda, getattr(torch, "accelerator", None)
-    setters = [(owner, "set_stream") for owner in owners if hasattr(owner, "set_stream")]
-    if hasattr(torch.Stream, "__enter__"):  # torch.cuda.Stream inherits these
-        setters += [(_WritableClass(torch.Stream), name) for name in ("__enter__", "__exit__")]
-    return setters
-
-
-class _WritableClass:
-    """Sets methods of a class that is written in C, which `setattr` refuses to do."""
-
-    def __init__(self, cls: type) -> None:
-        vars(self)["cls"] = cls
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.cls, name)
-
-    def __setattr__(self, name: str, method: Any) -> None:
-        import ctypes
-
-        (members,) = gc.get_referents(vars(self.cls))  # the dict behind the read-only view
-        members[name] = method
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(self.cls))
-
-
 def cuda_error(message: str) -> Exception:
     error: Exception = getattr(_torch(), "AcceleratorError", RuntimeError)(f"CUDA error: {message}\n")
     return error
-
-
-def is_cuda_error(error: BaseException) -> bool:
-    """Old releases raise a plain RuntimeError, so the text must tell."""
-    return isinstance(error, _torch().cuda.OutOfMemoryError) or "CUDA error" in str(error)
-
-
-def multiplies_in_tf32() -> bool:
-    """From torch 2.9 on there are two settings, and reading the old one raises once the new one has been used."""
-    matmul = _torch().backends.cuda.matmul
-    return bool(matmul.fp32_precision == "tf32" if release() >= (2, 9) else matmul.allow_tf32)
 
 
 def map_location_reader() -> tuple[Any, str]:
@@ -195,87 +124,13 @@ def store_times_out_silently() -> bool:
     return release() < (2, 2)
 
 
-def set_old_nccl_variables(job: object = None) -> None:
-    """torch 2.2 added TORCH_ to this name, and warns of the old one. So only older releases may be given it.
-
-    The launcher of torch 1.8 never set it, and scripts of that time may rely on collectives that do not time out.
-    """
-    if (1, 9) <= release() < (2, 2) and variables.NCCL_ERRORS in os.environ:
-        os.environ.setdefault(variables.OLD_NCCL_ERRORS, os.environ[variables.NCCL_ERRORS])
-
-
 def gloo_class_with_unnamed_threads() -> Any:
     return getattr(_torch().distributed, "ProcessGroupGloo", None) if release() < (2, 11) else None
-
-
-def group_options(timeout: Any, device: Any = None) -> dict[str, Any]:
-    """Keyword arguments for `init_process_group` or `new_group`. Old releases take no device, nor None as a timeout."""
-    options = {} if timeout is None else {"timeout": timeout}
-    if device is not None and "device_id" in inspect.signature(_c10d().init_process_group).parameters:
-        options["device_id"] = device
-    return options
-
-
-def all_to_all_options(timeout: Any) -> Any:
-    options = _c10d().AllToAllOptions()
-    if timeout:
-        options.timeout = timeout
-    return options
 
 
 def is_timeout(error: Exception) -> bool:
     """Releases differ in the type of a store's or a collective's timeout, so the text must tell."""
     return "timed out" in str(error).lower() or "timeout" in str(error).lower()
-
-
-def is_rendezvous_error(error: Exception) -> bool:
-    dist = _torch().distributed
-    if hasattr(dist, "DistStoreError"):
-        return isinstance(error, (dist.DistStoreError, dist.DistNetworkError))
-    return is_timeout(error) or "socket" in str(error)
-
-
-def default_store() -> Any:
-    return _c10d()._get_default_store()
-
-
-def device_of_default_group() -> Any:
-    """The `device_id` that the script gave to `init_process_group`, or None."""
-    return getattr(_torch().distributed.group.WORLD, "bound_device_id", None)
-
-
-def timeout_of_default_group() -> Any:
-    """The timeout that the script gave to `init_process_group`. It is None if that is the backend's default."""
-    world, c10d = _torch().distributed.group.WORLD, _c10d()
-    default = c10d.default_pg_timeout
-    if c10d.get_backend() == "nccl":
-        default = getattr(c10d, "default_pg_nccl_timeout", default)
-    for device in ("cuda", "cpu"):
-        with suppress(AttributeError, RuntimeError):  # no backend serves that device, or it has no options
-            timeout = world._get_backend(_torch().device(device)).options._timeout
-            return None if timeout == default else timeout
-    return None
-
-
-def collectives_so_far() -> int:
-    """How many collectives this rank has started on the default group."""
-    try:
-        return int(_torch().distributed.group.WORLD._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError):  # the group has ended, or its backend does not count
-        return 0
-
-
-def point_to_point_calls() -> list[tuple[Any, str]]:
-    """The methods beneath `send` and `recv`. gloo counts them as collectives, and so does NCCL in older releases."""
-    return [(_torch().distributed.ProcessGroup, name) for name in ("send", "recv", "recv_anysource")]
-
-
-def collective_in(frame: Any) -> str | None:
-    """The name of the collective on the default group in which this frame, a thread's innermost, is waiting."""
-    c10d, name = _c10d(), frame.f_code.co_name
-    if frame.f_globals is not vars(c10d) or "async_op" not in frame.f_locals:
-        return None
-    return name if frame.f_locals.get("group") in (None, c10d.group.WORLD) else None
 
 
 def _c10d() -> Any:
@@ -461,96 +316,11 @@ def autograd_entry() -> tuple[Any, str]:
     return autograd.Variable._execution_engine, "run_backward"
 
 
-def in_backward() -> bool:
-    return bool(_torch()._C._current_graph_task_id() != -1)
-
-
-def next_node_number() -> int:
-    """Autograd numbers the nodes that each thread makes. This is the number that this thread's next one gets."""
-    return int(_torch()._C._autograd._get_sequence_nr())
-
-
-def node_saved(node: Any, name: str) -> Any:
-    """What a node has kept for its backward. It is None if there is no such thing, or if a hook has packed it.
-
-    Unpacking would run a checkpoint's forward again, and hooks that offload a tensor may give it back only once.
-    """
-    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None):
-        return None
-    return getattr(node, f"_saved_{name}", None)
-
-
-def node_types(node: Any) -> list[Any]:
-    """The types of a node's outputs in the forward. Before torch 2.5, only its saved tensors can tell."""
-    if hasattr(node, "_input_metadata"):
-        return [output.dtype for output in node._input_metadata]
-    return [getattr(node_saved(node, name), "dtype", None) for name in ("self", "input", "mat1")]
-
-
 # Tensors, modules and loaders
-
-
-def copy_all(targets: Sequence[Any], sources: Sequence[Any]) -> None:
-    _torch()._foreach_copy_(targets, sources)
-
-
-def versions(tensors: Iterable[Any]) -> list[int | None]:
-    """For each tensor, a number that grows when it is changed in place. None stays None."""
-    return [None if tensor is None else tensor._version for tensor in tensors]
-
-
-def users_of_storage(tensor: Any) -> int | None:
-    """It grows by one for each tensor that shares this one's memory. Old CPU builds cannot tell."""
-    count, storage = getattr(_torch()._C, "_storage_Use_Count", None), tensor.untyped_storage()
-    return int(count(storage._cdata)) if count else None
-
-
-def flatten(tensors: Sequence[Any]) -> Any:
-    return _torch()._C._nn.flatten_dense_tensors(tensors)
 
 
 def tree_leaves(value: Any) -> list[Any]:
     return list(import_module("torch.utils._pytree").tree_flatten(value)[0])
-
-
-def own_tensors(model: Any) -> tuple[list[Any], list[Any]]:
-    """A model's parameters and persistent buffers, with repeats. It is five times as fast as `parameters()`."""
-    parameters, buffers = [], []
-    stack, seen = [model], set()
-    while stack:
-        module = stack.pop()
-        parameters += module._parameters.values()
-        if module._buffers:
-            caches = module._non_persistent_buffers_set
-            buffers += [buffer for name, buffer in module._buffers.items() if name not in caches]
-        if module._modules and module not in seen:
-            seen.add(module)
-            stack += [child for child in reversed(module._modules.values()) if child is not None]
-    return [p for p in parameters if p is not None], [b for b in buffers if b is not None]
-
-
-def member_ids(modules: Iterable[Any]) -> list[int]:
-    """The ids of these modules' own parameters, buffers and children. It runs at each step, so its loops are in C."""
-    tables = chain.from_iterable(map(attrgetter("_parameters", "_buffers", "_modules"), modules))
-    return list(map(id, chain.from_iterable(map(methodcaller("values"), filter(None, tables)))))
-
-
-def plain_batch_norm(layer: Any, x: Any) -> Any:
-    """Run a SyncBatchNorm on this rank's rows alone."""
-    return _torch().nn.modules.batchnorm._BatchNorm.forward(layer, x)
-
-
-def has_running_statistics(module: Any) -> bool:
-    return isinstance(module, _torch().nn.modules.batchnorm._NormBase)
-
-
-def is_batch_norm(module: Any) -> bool:
-    return isinstance(module, _torch().nn.modules.batchnorm._BatchNorm)
-
-
-def reconfigure_loader(loader: Any, **changes: Any) -> None:
-    """Change a copy of a DataLoader, which torch refuses once it is built. It gets new workers, and keeps its order."""
-    vars(loader).update(changes, _iterator=None, in_order=True)
 
 
 # torch.compile
@@ -561,41 +331,3 @@ DYNAMO = "torch._dynamo"
 def is_compiling() -> bool:
     torch = _torch()
     return bool((getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling)())
-
-
-def uncompiled(function: _Function) -> _Function:
-    """A decorator like torch.compiler.disable, which does not import the compiler: that takes seconds."""
-    current = [function]
-    when_imported(DYNAMO, lambda dynamo: current.append(dynamo.disable(function)))
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return current[-1](*args, **kwargs)
-
-    return cast(_Function, call)
-
-
-def split_compiled_graphs(wanted: Callable[[], bool], bucket_bytes: int) -> None:
-    """Make torch.compile cut its graphs at bucket boundaries whenever `wanted()`, as it does inside a DDP module.
-
-    A whole graph's backward gives all gradients at once, so that no all-reduce could overlap it.
-    """
-    stand_in = SimpleNamespace(bucket_bytes_cap=bucket_bytes)
-    ddp = _torch().nn.parallel.DistributedDataParallel
-    if not hasattr(ddp, "_get_active_ddp_module"):
-        return
-    active = ddp._get_active_ddp_module
-    ddp._get_active_ddp_module = staticmethod(lambda: active() or (stand_in if wanted() else None))
-
-    def keep_whole_if_need_be(backends: Any) -> None:
-        @around(backends.DDPOptimizer, "compile_fn")
-        def compile_graph(original: Any, splitter: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-            try:
-                return original(splitter, graph, inputs, **options)
-            except Exception as error:
-                # torch cannot split every graph. Its own exceptions, which restart the tracing, must pass.
-                if active() or type(error).__module__.startswith(DYNAMO):
-                    raise
-            return splitter.backend_compile_fn(graph, inputs, **options)
-
-    when_imported("torch._dynamo.backends.distributed", keep_whole_if_need_be)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 
 from gpupin.boot import channel, interactive, torch_compat
+from gpupin.boot.failures import attempt
 from gpupin.boot.job_info import JobInfo
 from gpupin.boot.patching import at_exit
-from gpupin.boot.startup import attempt
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures.process", "joblib", "optuna", "ray", "distributed")
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpupin.errors import PeerFailedError
+from gpupin.errors import LOST_PEER, PeerFailedError
 
 COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
@@ -14,12 +14,6 @@ _CPP_FRAME = re.compile(r"frame #\d+: ")
 _HEADER = "Traceback (most recent call last):"
 # More output than this after a traceback means that the program caught the error and went on.
 _MAX_LINES_AFTER = 40
-LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|Connection was likely closed|connectFullMesh failed"
-    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
-    r"|DistNetworkError: (Failed to|Broken)|^RuntimeError: Broken pipe"
-    r"|gloo/transport.*(Broken pipe|Read error|Connection refused|Socket closed|Socket unexpectedly closed)"
-)
 _TORCHRUN_ERROR = re.compile(r"torch\.distributed\.elastic\.[\w.]+\.ChildFailedError")
 _ROOT_CAUSE = re.compile(r"\brank *: (\d{1,9}).*?\bexitcode *: (-?\d{1,3})", re.DOTALL)
 # `accelerate launch`, and torch.distributed.launch before torch 1.9, raise this for a worker's exception.
@@ -81,7 +75,7 @@ def _worker_crash(output: list[str]) -> Crash | None:
     crashes = [
         crash for crash in _crashes(output, len(output)) if not _FOLLOWS_A_WORKER.match(crash.exception)
     ]
-    own = [crash for crash in crashes if not LOST_PEER.search(crash.exception)]
+    own = [crash for crash in crashes if not re.search(LOST_PEER, crash.exception)]
     return next(iter(own or crashes), None)
 
 
@@ -105,7 +99,7 @@ def _crashes(lines: list[str], reach: int) -> Iterator[Crash]:
 def more_telling(earlier: str, later: str) -> str:
     """Choose between two exceptions that a job's processes have reported: the later, unless it is only fallout."""
     exception = later.partition("\n")[2]
-    follows = _FOLLOWS_A_WORKER.match(exception) or LOST_PEER.search(exception)
+    follows = _FOLLOWS_A_WORKER.match(exception) or re.search(LOST_PEER, exception)
     return earlier if earlier and follows else later
 
 

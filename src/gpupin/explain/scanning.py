@@ -14,16 +14,25 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from gpupin.explain.context import ends_in_another_error, is_about_gpus, last_exception, weigh
+from gpupin.explain.causes.guesses import GUESSES
+from gpupin.explain.context import (
+    ends_in_another_error,
+    is_about_gpus,
+    is_warning,
+    last_exception,
+    last_frames,
+    weigh,
+)
 from gpupin.explain.crash import COLOUR
-from gpupin.explain.guessing import guess
 from gpupin.explain.ordinals import Ordinals
 from gpupin.explain.sieve import Sieve
-from gpupin.explain.signs import Sign, Weight, all_signs, pattern, squeeze
+from gpupin.explain.signs import Sign, Weight, all_signs, has_word, pattern, squeeze
 from gpupin.text import printable
 
 _AHEAD, _BEHIND = 4 << 10, 60 << 10  # the bytes of context that a window has around any sign
 _MAX_FALSE_HITS = 50  # a sign is given up after this many matches that were rejected, or were only warnings
+_END, _LAST_LINES = 3000, 4  # the bytes and the lines in which a program's last words are looked for
+_BARE_EXCEPTION = re.compile(rb"\b(?:Assertion|NotImplemented|Memory)Error(?=[ \t\r]*$)", re.MULTILINE)
 _QUOTES = (("\u2018", b"'"), ("\u2019", b"'"), ("\u201c", b'"'), ("\u201d", b'"'))
 
 
@@ -76,12 +85,38 @@ def scan(blocks: Iterable[bytes], ordinals: Ordinals) -> list[Hit]:
     if any(hit.weight != "warnings" for hit in ordered):
         return ordered
     exception = last_exception(window)
-    if guessed := guess(window, exception):
-        hit = _hit(guessed.cause, "fallout", window, guessed.clue, position, line)
-        return [*ordered, hit._replace(guessed=True)]
+    for clue, is_last_line in _last_words(window, exception):
+        if cause := _guess(window, clue, is_last_line):
+            return [*ordered, _hit(cause, "fallout", window, clue, position, line)._replace(guessed=True)]
     if not exception:
         return [] if ends_in_another_error(window) else ordered
     return ordered if is_about_gpus(exception[0]) else []
+
+
+def _last_words(log: bytes, exception: re.Match[bytes] | None) -> list[tuple[re.Match[bytes], bool]]:
+    """The log's last exception or, if it has none, its last lines."""
+    end = max(0, len(log) - _END)
+    for bare in _BARE_EXCEPTION.finditer(log, max(end, exception.end() if exception else 0)):
+        exception = bare
+    if exception:
+        return [(exception, False)]
+    lines = list(re.compile(rb"\S[^\r\n]*").finditer(log, end))[-_LAST_LINES:]
+    return [(line, True) for line in reversed(lines) if not is_warning(line[0])]
+
+
+def _guess(log: bytes, clue: re.Match[bytes], is_last_line: bool) -> str | None:
+    words, frames = b"^%b$" % clue[0].rstrip(), last_frames(log[: clue.start()]).replace(b"\\", b"/")
+    # Some libraries give a place in their source first, and the error's number on the next line.
+    sequel = b"".join(log[clue.end() : clue.end() + 300].split(b"\n")[:2])
+    if not is_last_line and b"error" in sequel and not is_warning(sequel):
+        words += sequel
+    for guess in (guess for guess in GUESSES if guess.is_last_line == is_last_line):
+        wanted = [(words, each) for each in guess.words]
+        wanted += (frames.rpartition(b'File "')[2], guess.frame), (frames, guess.callers)
+        is_barred = guess.unless and has_word(words, guess.unless)
+        if not is_barred and all(has_word(text, choices) for text, choices in wanted if choices):
+            return guess.cause
+    return None
 
 
 @cache

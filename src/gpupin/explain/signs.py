@@ -60,3 +60,15 @@ def pattern(sign: str, squeezed: bool = True) -> re.Pattern[bytes]:
 def holds_any(text: bytes, signs: tuple[str, ...]) -> bool:
     squeezed = squeeze(text)
     return any(pattern(sign).search(squeezed) for sign in signs)
+
+
+def has_word(text: bytes, choices: str) -> bool:
+    """Whether the text has one of these signs as whole words. `|` divides them."""
+    text, squeezed = text.lower(), squeeze(text)
+    for sign in choices.split("|"):
+        if all(part in squeezed for part in _WILDCARD.split(squeeze(sign.encode()))[::2]):
+            before = rb"(?<![\w-])" * sign[0].isalnum()
+            after = rb"(?![\w-])" * sign[-1].isalnum()
+            if re.search(before + pattern(sign, squeezed=False).pattern + after, text, re.DOTALL):
+                return True
+    return False

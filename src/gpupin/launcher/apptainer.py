@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from gpupin import variables
 from gpupin.launcher import container_choice
 from gpupin.launcher.escapes import read_script
-from gpupin.launcher.wrappers import APPTAINERS, position_of, shell_text
+from gpupin.launcher.words import APPTAINERS, position_of, shell_text
 from gpupin.placement.plan import Plan, ProcessSpec
 from gpupin.text import printable, say
 

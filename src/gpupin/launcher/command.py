@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from gpupin.errors import LIMIT_ERRORS, NOT_EXECUTABLE, NOT_FOUND, GpupinError, bad_usage, out_of_resources
-from gpupin.launcher.wrappers import program_positions
+from gpupin.launcher.words import program_positions
 from gpupin.placement.plan import has_placeholder
 from gpupin.sweeps.shell import SHELLS, script_of
 

@@ -20,7 +20,7 @@ from gpupin.launcher import container_choice
 from gpupin.launcher.engine_options import Option, Run, parse_run
 from gpupin.launcher.escapes import read_script
 from gpupin.launcher.keeper import Attempt
-from gpupin.launcher.wrappers import ENGINES, position_of, shell_text
+from gpupin.launcher.words import ENGINES, position_of, shell_text
 from gpupin.mask import names_uuids
 from gpupin.placement.plan import Plan, ProcessSpec
 from gpupin.text import printable, say

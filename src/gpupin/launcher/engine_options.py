@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpupin.launcher.wrappers import ENGINES, position_of
+from gpupin.launcher.words import ENGINES, position_of
 
 # The options that take no value, from the two programs' manuals. Each of the others takes one.
 _GLOBAL_SWITCHES = re.compile(r"-[Dr]|--(debug|tls|tlsverify|noout|remote|syslog|transient-store)")

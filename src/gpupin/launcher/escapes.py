@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from gpupin import variables
 from gpupin.errors import bad_usage
 from gpupin.launcher.engine_options import parse_run
-from gpupin.launcher.wrappers import ENGINES, position_of
+from gpupin.launcher.words import ENGINES, position_of
 from gpupin.sweeps.shell import parse, text_of
 
 _DETACH = "to leave a job running, use `gpupin run -d`"

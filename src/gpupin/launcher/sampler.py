@@ -36,7 +36,7 @@ class Sampler:
             self.update(**{name: max(getattr(self.reading, name) or 0, size // MIB)})
 
     def start(self, look: Callable[[Sequence[Gpu]], None]) -> None:
-        """`look` is shown each sample of the GPUs. It runs on the thread too, since a sick driver can block any call."""
+        """`look` is shown each sample of the GPUs. A sick driver can block any call, so all this is on a thread."""
         threading.Thread(target=self._keep_sampling, args=(look,), daemon=True).start()
 
     def _keep_sampling(self, look: Callable[[Sequence[Gpu]], None]) -> None:

@@ -18,13 +18,14 @@ import torch
 import torch.distributed as dist
 
 from gpupin import variables
-from gpupin.boot import gloo, torch_compat
+from gpupin.boot import gloo
 from gpupin.boot.job_info import read_job_info
 from gpupin.cluster.identity import find_rank
 from gpupin.cluster.leaks import drop_leaks
 from gpupin.cluster.run_id import new_run_id
 from gpupin.cluster.torchrun import Rank, rank_variables
 from gpupin.errors import GpupinError, PeerFailedError, bad_usage
+from gpupin.runtime import dist_compat
 from gpupin.runtime.device import own_device
 from gpupin.runtime.lockstep import SyncPoint, current_lockstep
 from gpupin.runtime.process import in_group, this_rank
@@ -70,7 +71,7 @@ class Job:
         if not in_group() or this_rank.in_main_first:  # an outer block has ordered the ranks already
             yield
             return
-        store, key = torch_compat.default_store(), f"gpupin/main_first/{next(self._turns)}"
+        store, key = dist_compat.default_store(), f"gpupin/main_first/{next(self._turns)}"
         if not self.is_main:
             store.wait([key], _MAIN_FIRST_PATIENCE)
             if store.get(key) != b"done":
@@ -157,7 +158,7 @@ def _as_timedelta(timeout: float | str | timedelta | None) -> timedelta | None:
 
 def _chosen_device(adopted: bool, *, bound: bool) -> torch.device:
     """The script's own choice wins. Device 0 is also the default, so it counts only if the hooks `bound` the rank."""
-    if adopted and (of_group := torch_compat.device_of_default_group()):
+    if adopted and (of_group := dist_compat.device_of_default_group()):
         return torch.device(of_group)
     if torch.cuda.is_initialized() and ((current := torch.cuda.current_device()) or bound):
         return torch.device("cuda", current)
@@ -173,12 +174,12 @@ def _form_group(rank: Rank, run_id: str, device: torch.device, timeout: timedelt
     gloo.wait_at_exit_and_fork()
     try:
         if device.type == "cuda":
-            dist.init_process_group("nccl", **torch_compat.group_options(timeout, device))
+            dist.init_process_group("nccl", **dist_compat.group_options(timeout, device))
         else:
-            dist.init_process_group("gloo", **torch_compat.group_options(timeout))
+            dist.init_process_group("gloo", **dist_compat.group_options(timeout))
             dist.barrier()  # a rank that is still connecting would fail if this one ended
     except (RuntimeError, TimeoutError) as error:
-        if not torch_compat.is_rendezvous_error(error):
+        if not dist_compat.is_rendezvous_error(error):
             raise
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise GpupinError(

@@ -14,6 +14,7 @@ Only one thread of a rank may call these methods. Other threads use the `Mailbox
 
 import atexit
 import os
+import re
 import sys
 import threading
 import zlib
@@ -30,8 +31,8 @@ import torch
 import torch.distributed as dist
 
 from gpupin.boot import gloo, torch_compat
-from gpupin.errors import GpupinError, PeerFailedError
-from gpupin.explain.crash import LOST_PEER
+from gpupin.errors import LOST_PEER, GpupinError, PeerFailedError
+from gpupin.runtime import dist_compat
 from gpupin.runtime.interfaces import gloo_follows_nccl
 from gpupin.runtime.mailbox import EXIT_PATIENCE, Mailbox
 from gpupin.runtime.process import group_options, in_group, this_rank
@@ -73,7 +74,6 @@ _AFTER_DATA = {
 _IN_A_STEP = {SyncPoint.BACKWARD, SyncPoint.BATCH_NORM, SyncPoint.SPLIT}
 _KEYS = 3
 MAX_COUNTS = 64
-_FEW_RANKS = 8
 
 
 class Message(NamedTuple):
@@ -213,13 +213,8 @@ class Lockstep:
         row = array("q", [_POINTS.index(mine.point), mine.backwards, mine.has_own_data, *mine.keys])
         row.extend([0] * (head - len(row)))
         row.frombytes(array("d", mine.counts).tobytes().ljust(8 * (width - head), b"\0"))
-        table = array("q", [-(1 << 63)]) * (width * self.size)
-        if self.size <= _FEW_RANKS:
-            self._send_to_all(row, table, mine.point, timeout)
-        else:
-            # Each rank fills in its own row, so the maximum over the ranks is the whole table.
-            table[width * self.rank : width * (self.rank + 1)] = row
-            self._maximize(table, mine.point, timeout)
+        table = array("q", [0]) * (width * self.size)
+        self._send_to_all(row, table, mine.point, timeout)
         rows = (table[start : start + width] for start in range(0, len(table), width))
         return [
             Message(_POINTS[row[0]], row[1], bool(row[2]), row[3:head], array("d", row[head:].tobytes()))
@@ -228,8 +223,10 @@ class Lockstep:
 
     def maximum(self, numbers: Sequence[int], point: SyncPoint) -> list[int]:
         """The elementwise maximum of all ranks' numbers."""
-        self._maximize(table := array("q", numbers), point, None)
-        return table.tolist()
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        with self._watchdog.waiting_at(point.value), self.explaining(point.value):
+            dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
+        return values.tolist()
 
     def all_equal(self, number: int, point: SyncPoint) -> bool:
         highest, negated_lowest = self.maximum([number, -number], point)
@@ -238,26 +235,11 @@ class Lockstep:
     def _send_to_all(
         self, row: "array[int]", table: "array[int]", point: SyncPoint, timeout: timedelta | None
     ) -> None:
-        """Between few ranks, gloo's all-to-all takes the least CPU time."""
+        """gloo's all-to-all takes less CPU time than its all-gather."""
         copies, rows = (torch.frombuffer(each, dtype=torch.int64) for each in (row * self.size, table))
-        options = torch_compat.all_to_all_options(timeout)
+        options = dist_compat.all_to_all_options(timeout)
         with self._watchdog.waiting_at(point.value), self.explaining(point.value):
             self._group.alltoall_base(rows, copies, [], [], options).wait()
-
-    def _maximize(self, table: "array[int]", point: SyncPoint, timeout: timedelta | None) -> None:
-        """Each round doubles the ranks that have been heard from.
-
-        gloo's own all-reduce goes twice around a ring, through a worker thread, which costs several times as much for
-        so few numbers.
-        """
-        values = torch.frombuffer(table, dtype=torch.int64)
-        theirs, limit = torch.empty_like(values), [timeout] if timeout else []
-        with self._watchdog.waiting_at(point.value), self.explaining(point.value):
-            for distance in (1 << round for round in range((self.size - 1).bit_length())):
-                receiving = self._group.recv([theirs], (self.rank - distance) % self.size, 0)
-                self._group.send([values], (self.rank + distance) % self.size, 0).wait(*limit)
-                receiving.wait(*limit)
-                torch.maximum(values, theirs, out=values)
 
     def exchange(self, value: Any) -> list[Any]:
         """Return each rank's value, which may be anything that pickles."""
@@ -272,7 +254,7 @@ class Lockstep:
         try:
             yield
         except RuntimeError as error:
-            if isinstance(error, GpupinError) or torch_compat.is_cuda_error(error):
+            if isinstance(error, GpupinError) or dist_compat.is_cuda_error(error):
                 raise
             if mismatch := self._unheard_error():
                 raise mismatch from error
@@ -280,7 +262,7 @@ class Lockstep:
             if torch_compat.is_timeout(error):
                 fixes = ["gpupin stacks, while it waits, to see where they are", "a longer init(timeout=)"]
                 raise GpupinError(f"the other ranks never came: {where}", fixes=fixes) from error
-            if LOST_PEER.search(f"{type(error).__name__}: {error}"):
+            if re.search(LOST_PEER, f"{type(error).__name__}: {error}"):
                 raise PeerFailedError(f"another rank failed first, or has ended: {where}") from error
             raise
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gpupin.boot import torch_compat
+from gpupin.runtime import dist_compat
 from gpupin.runtime.process import this_rank
 
 EXIT_PATIENCE = timedelta(seconds=3)
@@ -23,7 +23,7 @@ _MAX_PART = 4 << 20  # the store refuses values of 8 MiB
 class Mailbox:
     def __init__(self, explaining: Callable[[], AbstractContextManager[None]]) -> None:
         self._rank, self._readers = dist.get_rank(), dist.get_world_size() - 1
-        self._store: Any = dist.PrefixStore("gpupin", torch_compat.default_store())  # type: ignore[attr-defined]
+        self._store: Any = dist.PrefixStore("gpupin", dist_compat.default_store())  # type: ignore[attr-defined]
         self._explaining = explaining
         self._open_series: set[str] = set()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from gpupin.boot import torch_compat
+from gpupin.runtime import dist_compat
 
 if TYPE_CHECKING:
     from gpupin.runtime.job import Job
@@ -32,4 +32,4 @@ def in_group() -> bool:
 
 def group_options() -> dict[str, Any]:
     """The options of gpupin's own groups. torch gives a new group its default timeout, not the first group's."""
-    return torch_compat.group_options(this_rank.timeout or torch_compat.timeout_of_default_group())
+    return dist_compat.group_options(this_rank.timeout or dist_compat.timeout_of_default_group())

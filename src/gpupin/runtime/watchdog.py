@@ -19,9 +19,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from gpupin.boot import channel, torch_compat
+from gpupin.boot import channel
 from gpupin.boot.patching import around
 from gpupin.errors import GpupinError
+from gpupin.runtime import dist_compat
 from gpupin.text import say
 
 _INTERVAL = 1  # seconds between two looks
@@ -48,11 +49,11 @@ class Watchdog:
 
     def __init__(self, unheard_error: Callable[[], GpupinError | None]) -> None:
         self._rank, self._size, self._world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
-        self._store: Any = dist.PrefixStore("gpupin/waiting", torch_compat.default_store())  # type: ignore[attr-defined]
+        self._store: Any = dist.PrefixStore("gpupin/waiting", dist_compat.default_store())  # type: ignore[attr-defined]
         self._unheard_error = unheard_error
         self.begun = self._ended = 0  # the rounds of messages
         self._point = ""
-        self._senders, self._collectives_before = _groups_that_have_sent(), torch_compat.collectives_so_far()
+        self._senders, self._collectives_before = _groups_that_have_sent(), dist_compat.collectives_so_far()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="gpupin-watchdog", daemon=True)
         self._thread.start()
@@ -75,7 +76,7 @@ class Watchdog:
         while not self._stopped.wait(_INTERVAL) and self._world is dist.group.WORLD:
             error = self._unheard_error()
             position = None if error or self.begun > self._ended else _main_threads_position()
-            collectives = torch_compat.collectives_so_far() - self._collectives_before
+            collectives = dist_compat.collectives_so_far() - self._collectives_before
             state = error, position, collectives, self.begun, self._ended
             earlier, looks = state, looks + 1 if state == earlier else 1
             if looks < _LOOKS:
@@ -113,7 +114,7 @@ def _main_threads_position() -> _Position | None:
     if frame is None:
         return None
     line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    return _Position(line, frame.f_lasti, torch_compat.collective_in(frame))
+    return _Position(line, frame.f_lasti, dist_compat.collective_in(frame))
 
 
 @cache
@@ -125,6 +126,6 @@ def _groups_that_have_sent() -> "weakref.WeakSet[Any]":
         groups.add(group)
         return original(group, *args, **kwargs)
 
-    for call in torch_compat.point_to_point_calls():
+    for call in dist_compat.point_to_point_calls():
         around(*call)(note)
     return groups

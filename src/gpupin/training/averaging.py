@@ -24,8 +24,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpupin.boot import torch_compat
 from gpupin.errors import PeerFailedError
+from gpupin.runtime import dist_compat
 from gpupin.runtime.lockstep import SyncPoint, digest
 from gpupin.training import comparing
 from gpupin.training.advice import warn_once
@@ -123,7 +123,7 @@ class Averager:
 
     @contextmanager
     def _watching(self, plan: list[Bucket]) -> Iterator[None]:
-        self._plan, self._sent, self._collectives_before = plan, 0, torch_compat.collectives_so_far()
+        self._plan, self._sent, self._collectives_before = plan, 0, dist_compat.collectives_so_far()
         if not self._late <= self._hooks.keys():
             self._place_hooks()
         for bucket in self._buckets:
@@ -160,7 +160,7 @@ class Averager:
             yield
 
     def _collectives_in_backward(self) -> int:
-        return torch_compat.collectives_so_far() - self._collectives_before
+        return dist_compat.collectives_so_far() - self._collectives_before
 
     def _on_gradient(self, parameter: Tensor, *_: Any) -> None:
         if not self.listening:

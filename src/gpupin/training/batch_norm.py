@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpupin.boot import torch_compat
 from gpupin.boot.patching import around, replace
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import SyncPoint
-from gpupin.training import collectives, engine
+from gpupin.training import collectives, engine, torch_internals
 from gpupin.training.loss import following, internals, modules, propagation, rows, tags
 from gpupin.training.loss.kinds import Kind, Meant, Own, Rows, newest
 from gpupin.training.loss.step import step, thread
@@ -48,7 +47,7 @@ _settings: dict[int, tuple["weakref.ref[Tensor]", bool | None]] = {}  # by the i
 
 
 def note_layers(model: nn.Module, *, shared: bool) -> None:
-    for layer in filter(torch_compat.is_batch_norm, model.modules()):
+    for layer in filter(torch_internals.is_batch_norm, model.modules()):
         _layers.known[layer] = shared or isinstance(layer, nn.SyncBatchNorm)
     _layers.are_any_shared |= shared or any(_layers.known.values())
     step.allows_own_statistics |= not shared
@@ -87,18 +86,18 @@ def _intercept() -> None:
     @around(nn.SyncBatchNorm, "forward")
     def forward(original: Any, layer: nn.SyncBatchNorm, input: Tensor) -> Any:
         if layer.process_group is None and training_state().team:
-            return torch_compat.plain_batch_norm(layer, input)
+            return torch_internals.plain_batch_norm(layer, input)
         return original(layer, input)
 
 
-@torch_compat.uncompiled
+@torch_internals.uncompiled
 def _in_training(original: Any, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
     running_mean, running_var, weight, bias, _, momentum, eps = arguments
     team, own_tensor = engine.team(), weight if running_mean is None else running_mean
     if team is None or internals.is_fake(x):
         return _plain(original, x, arguments)
     kind = tags.kind_of(x) if thread.is_followed else thread.trusted_input
-    if not torch_compat.in_backward():
+    if not torch_internals.in_backward():
         _layers.last_calls[id(own_tensor)] = _do_rows_count(kind, own_tensor)
     counts = _layers.last_calls.get(id(own_tensor))
     if counts is None:
@@ -155,7 +154,7 @@ def _do_rows_count(kind: Kind | None, own_tensor: Tensor | None) -> bool | None:
 def _meet(team: Team, layer: int) -> None:
     """Between the careful steps, one meeting for each forward of the model is enough."""
     lockstep = team.lockstep
-    if threading.current_thread() is not threading.main_thread() or torch_compat.in_backward():
+    if threading.current_thread() is not threading.main_thread() or torch_internals.in_backward():
         return
     if _layers.first[0] != lockstep.backwards:
         _layers.first = lockstep.backwards, layer

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpupin.boot import torch_compat
+from gpupin.training import torch_internals
 from gpupin.training.comparing import in_batches
 
 _BATCH_BYTES, _KEPT_BYTES = 64 << 20, 1 << 20
@@ -65,7 +65,7 @@ def broadcast(tensors: Sequence[Tensor], group: Any, device: torch.device, sourc
 def _copy(targets: list[list[Tensor]], sources: list[list[Tensor]]) -> None:
     for some_targets, some_sources in zip(targets, sources, strict=True):
         if some_targets[0].dtype in _COMMON_TYPES:
-            torch_compat.copy_all(some_targets, some_sources)
+            torch_internals.copy_all(some_targets, some_sources)
         else:
             for target, source in zip(some_targets, some_sources, strict=True):
                 target.copy_(source)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpupin.boot import torch_compat
+from gpupin.training import torch_internals
 
 # A bucket is closed once it holds this much. A small first bucket starts the traffic early.
 _FIRST_BYTES, BUCKET_BYTES = 1 << 20, 25 << 20
@@ -65,11 +65,11 @@ class Bucket:
         *parts, self._flags = self._flat.split([*self._sizes, len(self._sizes)])
         self._views = [part.view(p.shape) for part, p in zip(parts, self._parameters, strict=True)]
         del parts
-        self._own_users = torch_compat.users_of_storage(self._flat)
+        self._own_users = torch_internals.users_of_storage(self._flat)
 
     def _snapshot(self) -> _Snapshot:
         gradients = list(map(_GRAD, self._parameters))
-        return _Snapshot(gradients, torch_compat.versions(gradients))
+        return _Snapshot(gradients, torch_internals.versions(gradients))
 
     def begin(self) -> None:
         self._before = self._snapshot()
@@ -114,7 +114,7 @@ class Bucket:
             for view, gradient in zip(views, gradients, strict=True):
                 torch.mul(gradient, 1 / world_size, out=view)
         elif views:
-            torch_compat.copy_all(views, gradients)
+            torch_internals.copy_all(views, gradients)
             self._flat.mul_(1 / world_size)
         if used is None or all(used):
             self._flags.fill_(1)
@@ -127,7 +127,7 @@ class Bucket:
         """Whether the script may still have a gradient that was handed over. Usually zero_grad() has dropped them."""
         if not self._is_lent:
             return False
-        return self._own_users is None or torch_compat.users_of_storage(self._flat) != self._own_users
+        return self._own_users is None or torch_internals.users_of_storage(self._flat) != self._own_users
 
     def used_by_any_rank(self) -> list[bool]:
         """Read the flags, which waits for the GPU."""
@@ -151,7 +151,7 @@ class Bucket:
                     parameter.grad = torch.empty_like(parameter)
             gradients = list(map(_GRAD, self._parameters))
         if any(wanted):
-            torch_compat.copy_all(list(compress(gradients, wanted)), list(compress(views, wanted)))
+            torch_internals.copy_all(list(compress(gradients, wanted)), list(compress(views, wanted)))
 
     def _can_hand_over(self) -> bool:
         """The script cannot hold a gradient that was None, so a part of the flat tensor may take its place.

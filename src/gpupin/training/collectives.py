@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from gpupin.boot import torch_compat
+from gpupin.runtime import dist_compat
 
 _own_count = 0
 
@@ -18,4 +18,4 @@ def add_over_ranks(tensor: Tensor, group: Any = None) -> None:
 
 def of_the_script() -> int:
     """It changes whenever the script starts a collective on the default group."""
-    return torch_compat.collectives_so_far() - _own_count
+    return dist_compat.collectives_so_far() - _own_count

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import Lockstep, SyncPoint, digest
+from gpupin.training import torch_internals
 
 SAME_MODELS_FIX = "build, grow, freeze and thaw the model alike on every rank"
 
@@ -67,7 +67,7 @@ def in_batches(tensors: Sequence[Tensor], limit: int) -> Iterator[list[list[Tens
 def joint_checksum(tensors: Sequence[Tensor]) -> int:
     """One checksum for them all. Small tensors are joined first, which saves a call for each."""
     kinds = chain.from_iterable(in_batches(tensors, _JOINED_BYTES))
-    return digest(checksums(torch_compat.flatten(kind) if len(kind) > 1 else kind[0] for kind in kinds))
+    return digest(checksums(torch_internals.flatten(kind) if len(kind) > 1 else kind[0] for kind in kinds))
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from gpupin.boot import torch_compat
 from gpupin.boot.patching import around
 from gpupin.errors import GpupinError
+from gpupin.training import torch_internals
 from gpupin.training.loss import following, functions
 from gpupin.training.loss.step import thread
 from gpupin.training.state import in_local_block, training_state
@@ -37,11 +38,11 @@ class per_rank:  # it is used like torch.no_grad
     Samples may mix, and may be written to buffers. What comes of that is averaged over the ranks, by their rows.
     """
 
-    @torch_compat.uncompiled
+    @torch_internals.uncompiled
     def __enter__(self) -> None:
         self._outer, thread.in_per_rank = thread.in_per_rank, True
 
-    @torch_compat.uncompiled
+    @torch_internals.uncompiled
     def __exit__(self, *_: object) -> None:
         thread.in_per_rank = self._outer
 
@@ -81,7 +82,7 @@ def intercept_backward() -> None:
     around(*torch_compat.autograd_entry())(_run_autograd)
 
 
-@torch_compat.uncompiled
+@torch_internals.uncompiled
 def _run_autograd(original: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
     def run(outputs: Any, gradients: Any) -> Any:
         return original(tuple(outputs), tuple(gradients), *args, **kwargs)
@@ -104,7 +105,7 @@ def _backward(run: Any, outputs: Any, gradients: Any) -> Any:
     state.evaluations.note_backward()
     if state.backward_observer:
         state.backward_observer(outputs)
-    if torch_compat.in_backward():  # reentrant checkpointing nests one backward in another
+    if torch_internals.in_backward():  # reentrant checkpointing nests one backward in another
         if state.team:
             state.team.averager.has_nested = True
         return run(outputs, gradients)

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import Lockstep, digest
-from gpupin.training import comparing
+from gpupin.training import comparing, torch_internals
 from gpupin.training.advice import warn_once
 from gpupin.training.models import Models
 
@@ -63,7 +62,7 @@ class Inventory:
         buffers: dict[int, Tensor] = {}
         self.owners, frozen = [], []
         for number, model in enumerate(models):
-            its_parameters, its_buffers = torch_compat.own_tensors(model)
+            its_parameters, its_buffers = torch_internals.own_tensors(model)
             trainable.update((id(p), p) for p in its_parameters if p.requires_grad)
             frozen += [p for p in its_parameters if not p.requires_grad]
             buffers.update(zip(map(id, its_buffers), its_buffers, strict=True))
@@ -84,7 +83,7 @@ class Inventory:
         self.layout = digest([(t.shape, t.dtype) for t in (*self.parameters, *self.buffers)])
         self._modules = [weakref.ref(module) for module in self.models.modules()]
         self._forms = list(map(_FORM, self.parameters))
-        self._members = torch_compat.member_ids(self.models.modules())
+        self._members = torch_internals.member_ids(self.models.modules())
         self._addresses = self._buffer_addresses()
 
     def _looks_the_same(self) -> bool:
@@ -92,7 +91,7 @@ class Inventory:
         return (
             self._signature is not None
             and None not in modules
-            and torch_compat.member_ids(modules) == self._members
+            and torch_internals.member_ids(modules) == self._members
             # A list of the new forms would be long enough to start Python's garbage collector at each step.
             and all(map(eq, map(_FORM, self.parameters), self._forms))
             and not any(map(_TRAINED, self.frozen))

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpupin.boot import torch_compat
 from gpupin.boot.callsite import raising_line
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import SyncPoint
 from gpupin.runtime.nested import leaves
 from gpupin.text import say
-from gpupin.training import batch_norm, engine, pieces, rows, sample_dims, stand_ins
+from gpupin.training import batch_norm, engine, pieces, rows, sample_dims, stand_ins, torch_internals
 from gpupin.training.advice import warn_once
 from gpupin.training.batch_shares import Cut, Share
 from gpupin.training.graph import nodes_below, roots
@@ -84,7 +83,7 @@ class _Try:
     def __init__(self, loss_fn: Callable[..., Tensor], batch: Any, scaler: Any) -> None:
         self._loss_fn, self._batch, self._scaler = loss_fn, batch, scaler
         self.earlier: dict[Tensor, Tensor | None] = {}  # the gradient that each leaf had before this try
-        norms = filter(torch_compat.has_running_statistics, _training_modules())
+        norms = filter(torch_internals.has_running_statistics, _training_modules())
         self._statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
 
     def whole(self) -> Tensor:
@@ -150,7 +149,7 @@ class _Try:
         for node in nodes_below(roots(outputs)):
             # A checkpoint's recomputed inputs are leaves too, but have no gradient to keep, and must be freed.
             leaf = getattr(node, "variable", None)
-            wanted = isinstance(leaf, nn.Parameter) or not torch_compat.in_backward()
+            wanted = isinstance(leaf, nn.Parameter) or not torch_internals.in_backward()
             if leaf is not None and wanted and leaf not in self.earlier:
                 self.earlier[leaf], leaf.grad = leaf.grad, None
 
@@ -219,7 +218,7 @@ def _check_layers() -> None:
                 "parallel(model, sync_batch_norm=False)",
             ],
         )
-    if any(map(torch_compat.is_batch_norm, training)):
+    if any(map(torch_internals.is_batch_norm, training)):
         warn_once(
             "BatchNorm sees each piece of a split batch alone, so the gradient differs from the whole batch's",
             on_any_rank=True,

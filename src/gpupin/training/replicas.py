@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from gpupin.boot import torch_compat
 from gpupin.errors import bad_usage
 from gpupin.runtime.job import current_job
 from gpupin.runtime.lockstep import SyncPoint, current_lockstep, digest
-from gpupin.training import batch_norm, comparing, engine, steps
+from gpupin.training import batch_norm, comparing, engine, steps, torch_internals
 from gpupin.training.broadcasting import broadcast
 from gpupin.training.bucket import BUCKET_BYTES
 from gpupin.training.loss import compiled, following, functions, modules, tags
@@ -64,7 +63,9 @@ def _join_team(device: torch.device) -> Team | None:
 
 @cache
 def _overlap_compiled_backward() -> None:
-    torch_compat.split_compiled_graphs(lambda: torch.is_grad_enabled() and bool(engine.team()), BUCKET_BYTES)
+    torch_internals.split_compiled_graphs(
+        lambda: torch.is_grad_enabled() and bool(engine.team()), BUCKET_BYTES
+    )
 
 
 @following.unfollowed

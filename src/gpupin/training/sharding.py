@@ -10,12 +10,12 @@ from typing import Any, TypeVar, overload
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError, bad_usage
+from gpupin.runtime import dist_compat
 from gpupin.runtime.job import current_job
 from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep, digest
 from gpupin.runtime.transfer import to_device
-from gpupin.training import datasets, engine, handing_out, loading, rng, sample_dims, steps
+from gpupin.training import datasets, engine, handing_out, loading, rng, sample_dims, steps, torch_internals
 from gpupin.training.advice import warn_once
 from gpupin.training.batch_shares import TILTED_STEPS, Pass, Share
 from gpupin.training.loss import following
@@ -30,7 +30,7 @@ _Sample = TypeVar("_Sample")
 def shard(loader: "DataLoader[_Sample]", *, equal_shares: bool = False) -> "DataLoader[_Sample]": ...
 @overload
 def shard(loader: _Sample, *, dim: int = 0, equal_shares: bool = False) -> _Sample: ...
-@torch_compat.uncompiled
+@torch_internals.uncompiled
 def shard(loader: Any, *, dim: int = 0, equal_shares: bool = False) -> Any:
     """Divide each batch among the ranks, and deliver this rank's share on its device.
 
@@ -174,7 +174,7 @@ class ShardedLoader(DataLoader[Any]):
         if self._persistent is not None:
             return self._persistent
         inner = copy.copy(self._loader)
-        torch_compat.reconfigure_loader(inner, **changes)
+        torch_internals.reconfigure_loader(inner, **changes)
         if self._loader.persistent_workers:
             self._persistent = inner
         return inner
@@ -212,7 +212,7 @@ class ShardedLoader(DataLoader[Any]):
         length = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
         sizes = tuple(filter(None, (loader.batch_size, length)))
         state.watch_evaluations(lockstep).note_pass(self._number, within, is_evaluation=state.is_evaluating())
-        calls = lockstep.rounds, torch_compat.collectives_so_far()
+        calls = lockstep.rounds, dist_compat.collectives_so_far()
 
         @following.unfollowed
         def next_share() -> tuple[Any, Share] | None:
@@ -229,7 +229,7 @@ class ShardedLoader(DataLoader[Any]):
                 # A stream's batches each take one round, to be compared.
                 works_alone = (calls[0] + batch.rounds, calls[1]) == (
                     lockstep.rounds,
-                    torch_compat.collectives_so_far(),
+                    dist_compat.collectives_so_far(),
                 )
                 cut = cut._replace(has_copies=not works_alone)
             data, share = to_device(batch.data), Share(cut, lockstep.rank, lockstep.size, within.name, sizes)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gpupin.boot import torch_compat
 from gpupin.runtime.lockstep import Lockstep
+from gpupin.training import torch_internals
 from gpupin.training.batch_shares import BatchHistory, Pass
 from gpupin.training.evaluations import Evaluations
 from gpupin.training.inputs import Inputs
@@ -61,7 +61,7 @@ class TrainingState:
 
     def is_local(self) -> bool:
         """Autograd's own threads do not see the block, although they run a checkpoint's forward again."""
-        return in_local_block.get() or (self.in_local_backward and torch_compat.in_backward())
+        return in_local_block.get() or (self.in_local_backward and torch_internals.in_backward())
 
     def is_evaluating(self) -> bool:
         models = self.models.all()

@@ -13,7 +13,7 @@ from gpupin.boot import torch_compat
 from gpupin.errors import GpupinError
 from gpupin.runtime.lockstep import Lockstep, SyncPoint, current_lockstep
 from gpupin.text import listed
-from gpupin.training import comparing, engine
+from gpupin.training import comparing, engine, torch_internals
 from gpupin.training.advice import warn_once
 from gpupin.training.loss import following, sites, tags
 from gpupin.training.loss.kinds import Node, Own, is_from_shard
@@ -31,8 +31,8 @@ _paused: set[int] = set()  # the optimizers in whose step following is off, by i
 
 @cache
 def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(torch_compat.uncompiled(_before_step))
-    register_optimizer_step_post_hook(torch_compat.uncompiled(_after_step))
+    register_optimizer_step_pre_hook(torch_internals.uncompiled(_before_step))
+    register_optimizer_step_post_hook(torch_internals.uncompiled(_after_step))
 
 
 def _parameters(optimizer: Any) -> list[torch.Tensor]:
@@ -67,7 +67,7 @@ def _check_gradients(optimizer: Any, team: Team) -> None:
     if not all(map(indices.__contains__, map(id, parameters))):
         outside = [p for p in parameters if id(p) not in indices and p.grad is not None]
         training_state().outside_parameters[optimizer] = outside
-    in_a_hook = averager.listening and torch_compat.in_backward()
+    in_a_hook = averager.listening and torch_internals.in_backward()
     for parameter in parameters if in_a_hook or averager.unsent else ():
         index = indices.get(id(parameter))
         if index is not None and parameter.grad is not None and (in_a_hook or index in averager.unsent):

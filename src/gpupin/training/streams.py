@@ -12,6 +12,7 @@ import torch
 
 from gpupin.boot import torch_compat
 from gpupin.boot.patching import around
+from gpupin.training import torch_internals
 
 
 class GradientStreams:
@@ -21,19 +22,19 @@ class GradientStreams:
             frozenset()
         )  # it is replaced whole, since threads share it
         self._thread = threading.local()
-        for owner, name in torch_compat.stream_setters():
+        for owner, name in torch_internals.stream_setters():
             around(owner, name)(self._before_a_switch)
 
     def _before_a_switch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch_compat.is_compiling():
-            nodes = torch_compat.next_node_number()
+            nodes = torch_internals.next_node_number()
             if nodes != getattr(self._thread, "nodes", 0):
                 self.note_current()
             self._thread.nodes = nodes
         return original(*args, **kwargs)
 
     def note_current(self) -> None:
-        if (key := torch_compat.current_stream_id(self._ordinal)) not in self._known:
+        if (key := torch_internals.current_stream_id(self._ordinal)) not in self._known:
             self._known |= {key}
 
     def wait(self) -> None:
@@ -41,7 +42,7 @@ class GradientStreams:
         if len(self._known) > 1:
             current = torch.cuda.current_stream(self._ordinal)
             for key in self._known:
-                current.wait_stream(torch_compat.stream_from_id(key))
+                current.wait_stream(torch_internals.stream_from_id(key))
 
 
 @cache

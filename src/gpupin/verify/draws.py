@@ -22,6 +22,7 @@ from torch import Tensor
 from gpupin.boot import torch_compat
 from gpupin.boot.callsite import calling_line
 from gpupin.boot.imports import when_imported
+from gpupin.training import torch_internals
 from gpupin.verify.following import Following
 
 _TORCH = (
@@ -78,7 +79,7 @@ class Draws:
         module.default_rng = make
 
     def _wrapped(self, original: Any, name: str) -> Callable[..., Any]:
-        draw = partial(torch_compat.uncompiled(self._draw), original, name)
+        draw = partial(torch_internals.uncompiled(self._draw), original, name)
 
         @wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:

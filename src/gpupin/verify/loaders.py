@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpupin.boot import torch_compat
 from gpupin.boot.callsite import script_line
 from gpupin.boot.patching import around
+from gpupin.training import torch_internals
 from gpupin.verify.following import Following, generators_checksum
 from gpupin.verify.tape import pickled
 
@@ -45,7 +45,7 @@ class Loaders:
         self._datasets: dict[int, Any] = {}  # by id, in the order of their first passes
 
     def watch(self) -> None:
-        around(DataLoader, "__iter__")(torch_compat.uncompiled(self._iterate))
+        around(DataLoader, "__iter__")(torch_internals.uncompiled(self._iterate))
         if self.following.is_alone and self.following.ranks_tapes:
             around(DataLoader, "__len__")(self._length_on_a_rank)
 
@@ -64,7 +64,7 @@ class Loaders:
             return original(loader)
         # Samples are loaded in the rank itself, where their random numbers can be seen.
         inner = copy.copy(loader)
-        torch_compat.reconfigure_loader(inner, num_workers=0, timeout=0, pin_memory=False)
+        torch_internals.reconfigure_loader(inner, num_workers=0, timeout=0, pin_memory=False)
         if loader.batch_sampler is None:
             with self.following.paused():
                 return original(inner)
@@ -94,7 +94,9 @@ class _Pass:
         self._generators = 0  # their checksum, between the sampler and the dataset
         self._samples: Any = None
         self._loader = copy.copy(loader)
-        torch_compat.reconfigure_loader(loader, collate_fn=self._take, batch_sampler=self._noting_indices())
+        torch_internals.reconfigure_loader(
+            loader, collate_fn=self._take, batch_sampler=self._noting_indices()
+        )
         with self._following.paused():
             self._batches = iterate(loader)
 
@@ -123,7 +125,7 @@ class _Pass:
         self._has_drawn |= generators_checksum() != self._generators
         self._samples = samples
 
-    @torch_compat.uncompiled
+    @torch_internals.uncompiled
     def __next__(self) -> Any:
         following = self._following
         with following.paused():

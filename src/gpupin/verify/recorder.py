@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gpupin import variables
 from gpupin.boot import torch_compat
 from gpupin.boot.patching import around
-from gpupin.training import engine
+from gpupin.training import engine, torch_internals
 from gpupin.verify import steps
 from gpupin.verify.draws import Draws
 from gpupin.verify.following import Following, generators_checksum
@@ -57,11 +57,11 @@ class Recorder:
     def watch(self) -> None:
         if steps.count(self._file) >= self._wanted:
             os._exit(0)  # a shell script has gone on to its next command
-        register_optimizer_step_pre_hook(torch_compat.uncompiled(self._before_step))
-        register_optimizer_step_post_hook(torch_compat.uncompiled(self._after_step))
+        register_optimizer_step_pre_hook(torch_internals.uncompiled(self._before_step))
+        register_optimizer_step_post_hook(torch_internals.uncompiled(self._after_step))
         around(torch.optim.Optimizer, "__init__")(self._make_optimizer)
         engine.intercept_backward()  # first, so that the gradients have been averaged when the recorder sees them
-        around(*torch_compat.autograd_entry())(torch_compat.uncompiled(self._backward))
+        around(*torch_compat.autograd_entry())(torch_internals.uncompiled(self._backward))
         around(torch, "compile")(self._compile)
         self._draws.watch()
         self._loaders.watch()
@@ -77,13 +77,13 @@ class Recorder:
         self._following.begin()
 
     def _backward(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad") or torch_compat.in_backward():
+        if not kwargs.get("accumulate_grad") or torch_internals.in_backward():
             return original(outputs, *args, **kwargs)
         following = self._following
         following.begin()
         self._loaders.before_backward()
         if not self._stepped:
-            types = {dtype for node in _nodes_below(outputs) for dtype in torch_compat.node_types(node)}
+            types = {dtype for node in _nodes_below(outputs) for dtype in torch_internals.node_types(node)}
             self._autocasts |= not types.isdisjoint((torch.float16, torch.bfloat16))
         with ExitStack() as hooks:
             if not following.is_alone:
@@ -93,7 +93,7 @@ class Recorder:
                 means = (
                     m.running_mean
                     for m in _instances(nn.Module)
-                    if torch_compat.is_batch_norm(m) and m.training
+                    if torch_internals.is_batch_norm(m) and m.training
                 )
                 self._statistics = math.fsum(mean.abs().sum().item() for mean in means if _has_values(mean))
                 # A tensor's hook sees the gradient before anything has averaged it.
@@ -148,7 +148,7 @@ class Recorder:
         unique = {id(p): (names.get(id(p), f"a parameter of shape {list(p.shape)}"), p) for p in parameters}
         used = [(name, parameter) for name, parameter in unique.values() if parameter.grad is not None]
         bits = [torch.finfo(parameter.dtype).bits for _, parameter in used]
-        is_rounded = self._autocasts or (torch.cuda.is_initialized() and torch_compat.multiplies_in_tf32())
+        is_rounded = self._autocasts or (torch.cuda.is_initialized() and torch_internals.multiplies_in_tf32())
         own = (
             torch.stack([part.cpu() for part in self._own_gradients]).sum(0) if self._own_gradients else None
         )

@@ -16,6 +16,21 @@ class Traced(NamedTuple):
     vague: bool = False  # they count as `fallout` does
 
 
+class Guess(NamedTuple):
+    """A way in which a log with no known sign may end. Projects word the same few failures in endless ways.
+
+    Each text here is a choice of signs, divided by `|`. These signs match only whole words, unless they begin or end
+    with `*`. `^` and `$` are the start and the end of the exception's line.
+    """
+
+    cause: str
+    words: tuple[str, ...]  # the last exception has a sign of each
+    frame: str = ""  # and the frame that raised it has one of these
+    callers: str = ""  # and so has one of the last few frames
+    unless: str = ""
+    is_last_line: bool = False  # it is of a program that ends with no exception, such as a compiler
+
+
 class Case(NamedTuple):
     """What to say for some of a cause's messages. Without a `summary` or a `fix`, the cause's own is used."""
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from gpupin.boot import torch_compat
 from gpupin.rowwise.operators import describe, tensors_in
+from gpupin.training import torch_internals
 from gpupin.training.loss import internals, opaque, propagation, tags
 from gpupin.training.loss.internals import set_compiler_callback
 from gpupin.training.loss.step import thread
@@ -85,7 +85,7 @@ def unfollowed(function: _Function) -> _Function:
             if was:
                 switch(True)
 
-    return torch_compat.uncompiled(cast(_Function, call))
+    return torch_internals.uncompiled(cast(_Function, call))
 
 
 @contextmanager

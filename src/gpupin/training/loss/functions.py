@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpupin.boot import torch_compat
 from gpupin.boot.patching import replace
+from gpupin.training import torch_internals
 from gpupin.training.loss import following, internals, opaque, rows, sites, tags, tail
 from gpupin.training.loss.following import kinds_in
 from gpupin.training.loss.kinds import PER_RANK, Kind, Meant, Node, Own, Rows, shares_of
@@ -30,7 +31,7 @@ def intercept() -> None:
     replace(torch.autograd.Function, "apply", classmethod(apply))
 
 
-@torch_compat.uncompiled
+@torch_internals.uncompiled
 def _apply(function: Any, run: Any, args: Any, kwargs: Any) -> Any:
     """An extension fills its results unseen. They are then without a kind, or as empty_like() has left them."""
     result = run(*args, **kwargs)

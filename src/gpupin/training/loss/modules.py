@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from gpupin.boot import torch_compat
 from gpupin.boot.patching import around, replace
 from gpupin.rowwise.layouts import Layout, MixedError, common
+from gpupin.training import torch_internals
 from gpupin.training.loss import (
     entering,
     following,
@@ -122,14 +123,14 @@ def _call(original: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
         propagation.note_use(kind)
     if thread.module_call is None:
         thread.began_with_gradients = torch.is_grad_enabled()
-    nodes, thread.trusted_input = torch_compat.next_node_number(), next(filter(None, kinds))
+    nodes, thread.trusted_input = torch_internals.next_node_number(), next(filter(None, kinds))
     following.switch(False)
     try:
         result = original(module, *args, **kwargs)
     finally:
         thread.trusted_input = None
         following.switch(True)
-    record.note_trusted_call(torch_compat.next_node_number() - nodes)
+    record.note_trusted_call(torch_internals.next_node_number() - nodes)
     results = [tensor for tensor, _ in kinds_in(result)]
     if len(results) == len(record.summary):
         summaries.apply(record.summary, kinds, results)
@@ -150,7 +151,7 @@ def _follow(
     if outer is None:
         thread.began_with_gradients = torch.is_grad_enabled()
     call = thread.module_call = ModuleCall(outer, record.distrust)
-    nodes, askers = torch_compat.next_node_number(), set(sizes.askers)
+    nodes, askers = torch_internals.next_node_number(), set(sizes.askers)
     try:
         result = original(module, *args, **kwargs)
         results = list(kinds_in(result))
@@ -172,7 +173,7 @@ def _follow(
         record.summary, record.is_of_one_sample = summary, is_single
     if summary is not None and not any(isinstance(value, (int, float)) for value in _members(result)):
         sizes.askers.intersection_update(askers)  # no size has left the module
-    record.note_followed_call(torch_compat.next_node_number() - nodes)
+    record.note_followed_call(torch_internals.next_node_number() - nodes)
     return result
 
 
@@ -189,7 +190,7 @@ def _run_recurrent(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any
     return _run_recurrent_unfollowed(original, module, args, kwargs)
 
 
-@torch_compat.uncompiled
+@torch_internals.uncompiled
 def _run_recurrent_unfollowed(original: Any, module: Any, args: Any, kwargs: Any) -> Any:
     sequence = args[0] if args else kwargs["input"]
     is_packed = isinstance(sequence, PackedSequence)

@@ -1,4 +1,4 @@
-"""The hooks on other libraries' loaders, which take GPU 0 or every GPU when they are not told a card."""
+"""Make safetensors load onto the rank's own GPU."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from gpupin.boot import channel
-from gpupin.boot.callsite import script_line
+from gpupin.boot.failures import attempt
 from gpupin.boot.job_info import JobInfo
-from gpupin.boot.patching import before, replace
-from gpupin.boot.startup import attempt
+from gpupin.boot.patching import replace
 
 
 def open_safetensors_on_own_gpu(job: JobInfo) -> None:
@@ -47,20 +45,3 @@ def _with_ordinal(device: Any) -> Any:
         return device
     cuda = import_module("torch").cuda  # only torch's tensors can be opened on a GPU, so it is needed anyway
     return f"cuda:{cuda.current_device()}" if cuda.is_available() else device
-
-
-def warn_of_device_maps(job: JobInfo) -> None:
-    """transformers, diffusers and accelerate all measure the GPUs with this function, before they spread a model."""
-
-    @before(sys.modules["accelerate.utils.modeling"], "get_max_memory", hook="device map")
-    def check(arguments: dict[str, Any]) -> None:
-        if arguments["max_memory"] is None and sys.modules["torch"].cuda.device_count() > 1:
-            channel.warn(
-                "device_map=\"auto\" or its like spreads each rank's model over the other ranks' GPUs",
-                [f"at {script_line()}"],
-                [
-                    'device_map={"": int(os.environ["LOCAL_RANK"])}, for a whole copy on each rank\'s GPU',
-                    "gpupin launch --isolate, which does that with no edit",
-                    f"gpupin run --gpus {len(job.uuids)} ..., to split one model over the GPUs",
-                ],
-            )
