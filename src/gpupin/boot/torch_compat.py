@@ -590,6 +590,9 @@ def split_compiled_graphs(wanted: Callable[[], bool], bucket_bytes: int) -> None
     def keep_whole_if_need_be(backends: Any) -> None:
         @around(backends.DDPOptimizer, "compile_fn")
         def compile_graph(original: Any, splitter: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+            if getattr(splitter.backend_compile_fn, "__name__", "") == "_convert_frame_assert":
+                # With fullgraph=True, torch 2.1 takes one of its own wrappers for the backend.
+                splitter.backend_compile_fn = splitter.backend_compile_fn._torchdynamo_orig_callable
             try:
                 return original(splitter, graph, inputs, **options)
             except Exception as error:

@@ -42,6 +42,7 @@ _is_autocasting, _linear = torch.is_autocast_enabled, C._nn.linear
 # These Python methods call the C method of the same name, which torch reports to the mode as the Python
 # method again. With the mode left on, they would recurse forever.
 _CALLS_ITS_BASE = {name for name in vars(Tensor) if hasattr(C.TensorBase, name)} | {"pow", "__ipow__"}
+_CALLS_ITS_BASE |= {"size", "numel", "nelement"}  # parallel() wraps these in its first steps
 
 
 class Calls(TorchFunctionMode):

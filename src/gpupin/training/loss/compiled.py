@@ -53,7 +53,17 @@ compiler = _Compiler()
 def intercept() -> None:
     internals.forget_compiled_code()
     internals.around_backends(_compile)
-    internals.around_tracing(sizes.unwatched)
+    internals.around_tracing(_tracing)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    outer, thread.in_compiler = thread.in_compiler, True
+    try:
+        with sizes.unwatched():
+            yield
+    finally:
+        thread.in_compiler = outer
 
 
 def drop_drafts() -> None:

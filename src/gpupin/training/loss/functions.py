@@ -22,7 +22,7 @@ def intercept() -> None:
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = original.__get__(None, function)
-        if torch_compat.is_compiling() or not thread.is_followed:
+        if torch_compat.is_compiling() or not thread.is_followed or thread.in_compiler:
             return run(*args, **kwargs)
         return _apply(function, run, args, kwargs)
 

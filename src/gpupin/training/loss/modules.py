@@ -79,7 +79,7 @@ def intercept() -> None:
     original, is_compiling = nn.Module.__call__, torch_compat.compiling_test()
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not thread.is_followed:
+        if is_compiling() or not thread.is_followed or thread.in_compiler:
             return original(module, *args, **kwargs)
         if callback := set_compiler_callback(None):  # a compiled function calls it between two graphs
             set_compiler_callback(callback)

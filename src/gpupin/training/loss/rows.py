@@ -142,7 +142,7 @@ def _layouts(call: Call, sources: list[Rows]) -> Sequence[Layout | None]:
         key: Any = (call.operator,)
         if "dim" in call.arguments or call.operator.is_view:
             key += (repr([value for value in call.arguments.values() if isinstance(value, int)]),)
-        return measured(key, call.operator.overload, (), call.arguments, call.batched, call.outputs)
+        return measured(key, call.operator.overload.op, (), call.arguments, call.batched, call.outputs)
     result, output = layouts[0] if layouts else None, call.outputs[0]
     if result is None or not result.is_spread:
         return layouts

@@ -66,6 +66,7 @@ def _noting(original: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             set_compiler_callback(callback)
 
+    ask.__name__ = original.__name__  # torch shows this function to a mode in the original's place
     internals.never_compile(ask)
     return ask
 

@@ -85,6 +85,7 @@ class _Thread(threading.local):
     began_with_gradients = False  # whether the outermost one did
     trusted_input: Kind | None = None  # while a trusted module runs, the kind of its first input
     in_plain_batch_norm = False
+    in_compiler = False  # old releases of it run modules and Functions on fake tensors, and do not say so
     is_rehearsing = False  # a graph runs only to be looked at, so nothing collective may happen
     needs_other_ranks = False  # the node of a graph that is being rehearsed would have done so
 
