@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from gpupin.boot.patching import around, replace
+from gpupin.simulator.driver import CPU
+from gpupin.simulator.moves import aiming
 from gpupin.simulator.rules import Operator
 
 _HostGenerator: Any = torch.Generator
@@ -67,7 +69,10 @@ class Generator(_HostGenerator, metaclass=_Meta):  # type: ignore[misc]
         return self
 
     def get_state(self) -> torch.Tensor:
-        return torch.tensor(list(_STATE.pack(self._seed, self._offset)), dtype=torch.uint8, device="cpu")
+        # A dispatch mode may ask in the middle of a call on a GPU, whose place new tensors would get.
+        state = list(_STATE.pack(self._seed, self._offset))
+        tensor: torch.Tensor = aiming(CPU, torch.tensor, (state,), {"dtype": torch.uint8, "device": "cpu"})
+        return tensor
 
     def set_state(self, state: torch.Tensor) -> "Generator":
         if state.dtype != torch.uint8 or state.device.type != "cpu":
