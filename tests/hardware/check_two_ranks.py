@@ -19,9 +19,7 @@ def test_losses_are_exact_without_device_syncs_and_cuda_graphs_work(machine, mea
     job = machine.launch_two_ranks("quick_steps.py", "simulated" if machine.simulated else "real")
     (result,) = job.finish().results
     measured(f"{result['synced']} of 32 steps wait for the GPU")
-    assert {
-        name: each for name, each in result["losses"].items() if each["told"] or not each["gap"] < 1e-9
-    } == {}
+    assert result["faults"] == {}
     assert result["synced"] == 2
     if not machine.simulated:
         assert all(gap < TOLERANCE for gap in result["graphs"]) and result["refused"], result

@@ -18,7 +18,10 @@ NAMES = [
     "label smoothing",
     "empty mask with a clamp",
     "learned weights",
-    "sum",
+    "mean times the rows",
+    "Dice",
+    "a spectrum",
+    "in-batch negatives",
     "root of totals",
     "contrastive, gathered",
 ]
@@ -76,7 +79,7 @@ def capture_is_refused():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     job = gpupin.init(timeout=120)
-    result = {"synced": steps_that_sync(job), "losses": losses.compare_all(job, NAMES)}
+    result = {"synced": steps_that_sync(job), "faults": losses.faults(job, NAMES)}
     if sys.argv[1] == "real":
         result["graphs"] = [cases.gap(train, job) for train in (graphed, with_less_overhead)]
         result["refused"] = capture_is_refused()
