@@ -1,4 +1,4 @@
-"""Install the hooks that this process's job asks for. `activate` runs before the script's first line. Each is installed alone."""
+"""Install the hooks that this process's job asks for, each alone. `activate` runs before the script's first line."""
 
 import os
 import sys

@@ -65,7 +65,11 @@ def in_running_threads(event: str, action: "Callable[[], None]") -> int:
     if caller != threading.main_thread().ident:
         import ctypes
 
-        _pending_calls.append(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda _: action() or 0))
+        def call(_: object) -> int:
+            action()
+            return 0
+
+        _pending_calls.append(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(call))
         ctypes.pythonapi.Py_AddPendingCall(_pending_calls[-1], None)
     return missed
 

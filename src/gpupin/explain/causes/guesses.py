@@ -112,7 +112,8 @@ GUESSES = (
     _by_words(
         "extension-build",
         "cuda extension*|cuda kernel*|cuda op*|c++ extension*|custom op*|custom kernel*|--cuda_ext",
-        "not * installed|not * compiled|not * built|not found|please compile|please build|please install|failed to build",
+        "not * installed|not * compiled|not * built|not found"
+        "|please compile|please build|please install|failed to build",
     ),
     _by_words("extension-build", "nvcc|CUDA_HOME|CUDA toolkit", ": ... no|: ... not|fail*|requir*|status"),
     _by_words("library-failure", "cublas*|cudnn*|cusolver*|cusparse*|cufft*|curand*|miopen*", ": ... *error*|*fail*"),
