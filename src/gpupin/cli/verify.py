@@ -9,7 +9,8 @@ from pathlib import Path
 
 from gpupin.cli.parser import Parser
 from gpupin.errors import GpupinError, bad_usage
-from gpupin.launcher import options, signals, wrappers
+from gpupin.launcher import options, signals
+from gpupin.launcher.words import position_of
 from gpupin.text import printable, say
 from gpupin.verify import comparing
 from gpupin.verify.comparing import Verdict
@@ -53,7 +54,7 @@ def main(words: list[str]) -> int:
 
 
 def _verify(args: argparse.Namespace) -> Verdict:
-    if wrappers.position_of(["docker"], args.command) is not None:
+    if position_of(["docker"], args.command) is not None:
         fix = "docker run ... gpupin verify train.py, with gpupin installed in the image"
         raise GpupinError("docker's daemon would run the script, out of verify's sight", fixes=[fix])
     several: dict[str, object] = (

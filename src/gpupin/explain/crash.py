@@ -113,4 +113,4 @@ def lost_its_peer(lines: list[str]) -> bool:
         last = last[last.index(crash.exception) :]
         if not re.match(r"RuntimeError|torch\.distributed", crash.exception):
             return False  # a download can be reset by its peer too
-    return any(map(LOST_PEER.search, last))
+    return any(re.search(LOST_PEER, line) for line in last)
