@@ -12,7 +12,7 @@ from functools import partial
 from unittest import mock
 
 import gpupin
-from gpupin.launcher.inbox import Inbox
+from gpupin.command.launcher.keeper.inbox import Inbox
 
 STARTS = 300
 

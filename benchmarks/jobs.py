@@ -16,8 +16,8 @@ from launcher import SCRIPTS, compare, cpu_seconds, stand_in_machine
 from waiters import cpu_seconds as cpu_seconds_so_far
 
 import gpupin
-from gpupin.records.record import DONE, Record
-from gpupin.records.store import Start, Store
+from gpupin.command.records.record import DONE, Record
+from gpupin.command.records.store import Start, Store
 
 GPUPIN = str(SCRIPTS / "gpupin")
 NOTHING = [sys.executable, "-c", "pass"]

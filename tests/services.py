@@ -11,7 +11,7 @@ import tempfile
 import pytest
 from support import PATIENCE, TESTBED, eventually
 
-from gpupin.launcher.host import reserve_port
+from gpupin.command.launcher.owner.host import reserve_port
 
 
 def needs(*programs, root=False):

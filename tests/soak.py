@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 from support import GPUPIN, PATIENCE, TESTBED, Host, build_library, fill
 
-from gpupin.records.store import Store
+from gpupin.command.records.store import Store
 
 # Each GPU has a lock that lasts while any process of its job lives, a daemon included.
 WORKER = """

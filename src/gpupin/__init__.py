@@ -12,56 +12,56 @@ TYPE_CHECKING = False
 __version__ = "0.3.0"
 
 _HOMES = {
-    "GpupinError": "gpupin.errors",
-    "Job": "gpupin.runtime.job",
-    "guard": "gpupin.boot.guard",
-    "init": "gpupin.runtime.job",
-    "to_device": "gpupin.runtime.transfer",
-    "backward": "gpupin.training.oom_split",
-    "gather": "gpupin.training.gathering",
-    "launch": "gpupin.notebook",
-    "local": "gpupin.training.engine",
-    "no_sync": "gpupin.training.engine",
-    "parallel": "gpupin.training.replicas",
-    "per_rank": "gpupin.training.engine",
-    "shard": "gpupin.training.sharding",
-    "sync": "gpupin.training.replicas",
-    "total": "gpupin.training.totals",
-    "PinnedGpu": "gpupin.pinning",
-    "pin": "gpupin.pinning",
+    "GpupinError": "gpupin.base.errors",
+    "Job": "gpupin.in_job.runtime.job",
+    "guard": "gpupin.in_job.boot.guard",
+    "init": "gpupin.in_job.runtime.job",
+    "to_device": "gpupin.in_job.runtime.transfer",
+    "backward": "gpupin.in_job.training.splitting.retrying",
+    "gather": "gpupin.in_job.training.collectives.gathering",
+    "launch": "gpupin.command.notebook",
+    "local": "gpupin.in_job.training.engine",
+    "no_sync": "gpupin.in_job.training.engine",
+    "parallel": "gpupin.in_job.training.parallel.replicas",
+    "per_rank": "gpupin.in_job.training.engine",
+    "shard": "gpupin.in_job.training.sharding.loaders",
+    "sync": "gpupin.in_job.training.parallel.replicas",
+    "total": "gpupin.in_job.training.collectives.totals",
+    "PinnedGpu": "gpupin.in_job.pin.pinning",
+    "pin": "gpupin.in_job.pin.pinning",
 }
 __all__ = list(_HOMES)
 
 if sys.hexversion < 0x03070000:  # versions.HOOKS, which is too slow to import in every job
-    from gpupin import versions as _versions
+    from gpupin.base import versions as _versions
 
     raise ImportError(str(_versions.HOOKS.shortfall(sys.version_info[:2])) + ". " + _versions.WITHOUT_HOOKS)
 
 if TYPE_CHECKING:
     from gpupin import testing as testing
-    from gpupin.boot.guard import guard as guard
-    from gpupin.errors import GpupinError as GpupinError
-    from gpupin.notebook import launch as launch
-    from gpupin.pinning import PinnedGpu as PinnedGpu
-    from gpupin.pinning import pin as pin
-    from gpupin.runtime.job import Job as Job
-    from gpupin.runtime.job import init as init
-    from gpupin.runtime.transfer import to_device as to_device
-    from gpupin.training.engine import local as local
-    from gpupin.training.engine import no_sync as no_sync
-    from gpupin.training.engine import per_rank as per_rank
-    from gpupin.training.gathering import gather as gather
-    from gpupin.training.oom_split import backward as backward
-    from gpupin.training.replicas import parallel as parallel
-    from gpupin.training.replicas import sync as sync
-    from gpupin.training.sharding import shard as shard
-    from gpupin.training.totals import total as total
+    from gpupin.base.errors import GpupinError as GpupinError
+    from gpupin.command.notebook import launch as launch
+    from gpupin.in_job.boot.guard import guard as guard
+    from gpupin.in_job.pin.pinning import PinnedGpu as PinnedGpu
+    from gpupin.in_job.pin.pinning import pin as pin
+    from gpupin.in_job.runtime.job import Job as Job
+    from gpupin.in_job.runtime.job import init as init
+    from gpupin.in_job.runtime.transfer import to_device as to_device
+    from gpupin.in_job.training.collectives.gathering import gather as gather
+    from gpupin.in_job.training.collectives.totals import total as total
+    from gpupin.in_job.training.engine import local as local
+    from gpupin.in_job.training.engine import no_sync as no_sync
+    from gpupin.in_job.training.engine import per_rank as per_rank
+    from gpupin.in_job.training.parallel.replicas import parallel as parallel
+    from gpupin.in_job.training.parallel.replicas import sync as sync
+    from gpupin.in_job.training.sharding.loaders import shard as shard
+    from gpupin.in_job.training.splitting.retrying import backward as backward
 else:
 
     def __getattr__(name):
         if name not in _HOMES and name != "testing":
             raise AttributeError("module 'gpupin' has no attribute " + repr(name))
-        from gpupin.requirements import import_public
+        from gpupin.base.requirements import import_public
 
         if name == "testing":
             return import_public(name, "gpupin.testing")

@@ -39,7 +39,7 @@ def test_they_import_next_to_nothing(host):
 def test_they_do_not_start_cuda(host):
     script = host.script("""
         import threading, torch
-        from gpupin.simulator import driver
+        from gpupin.in_job.simulator import driver
         thread = threading.Thread(target=int); thread.start(); thread.join()
         torch.save(torch.ones(1), "x.pt"); torch.load("x.pt")
         assert driver.process.visible is None

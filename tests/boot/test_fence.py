@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupin import GpupinError
-from gpupin.boot.fence import fenced
-from gpupin.boot.job_info import JobInfo
+from gpupin.base.job_info import JobInfo
+from gpupin.in_job.boot.fence.rules import fenced
 
 SHOW = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
 

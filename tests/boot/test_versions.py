@@ -9,7 +9,7 @@ import pynvml
 import pytest
 from support import ROOT
 
-from gpupin import versions
+from gpupin.base import versions
 
 SOURCE = ROOT / "src" / "gpupin"
 # Public names that some supported release lacks.
@@ -55,6 +55,7 @@ def test_private_and_changing_names_of_torch_are_only_in_torch_compat():
     # `check` and `explain` name torch's internals only as text to find in users' code and logs.
     # `rowwise` and `loss` have tables of operators' names, in which one that a release lacks does no harm.
     exempt = ("simulator", "check", "explain", "torch_compat.py", "internals.py")
+    exempt += "dist_compat.py", "torch_internals.py", "old_torch.py"
     files = [path for path in SOURCE.rglob("*.py") if set(path.relative_to(SOURCE).parts).isdisjoint(exempt)]
     assert len(files) > 90
     strays = {}
@@ -90,7 +91,7 @@ def test_the_docs_state_the_supported_range_and_its_table_is_whole():
 
 
 def test_the_docs_name_every_hook():
-    from gpupin.boot.startup import HOOKS
+    from gpupin.in_job.boot.startup import HOOKS
 
     page = (ROOT / "docs" / "hooks.md").read_text()
     assert [
@@ -163,7 +164,7 @@ def test_a_hook_does_not_swallow_what_the_scripts_signal_handler_raises(host):
     result = host.python(
         """
         import signal
-        from gpupin.boot.failures import attempt
+        from gpupin.in_job.hooking.failures import attempt
         def handler(*_):
             raise TimeoutError
         signal.signal(signal.SIGALRM, handler)

@@ -2,8 +2,8 @@ import textwrap
 
 import pytest
 
-from gpupin.check.project import check
-from gpupin.check.settings import KEYS, settings_for
+from gpupin.command.check.project import check
+from gpupin.command.check.settings import KEYS, settings_for
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupin.check.cpp.problems import check
-from gpupin.check.source import Source
+from gpupin.command.check.cpp.problems import check
+from gpupin.command.check.source import Source
 
 GUARD = "const at::cuda::OptionalCUDAGuard guard(device_of(x));"
 LAUNCH = "k<<<1, 32>>>(x.data_ptr<float>());"

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from support import ROOT
 
-from gpupin.check import fixing
+from gpupin.command.check import fixing
 
 INCLUDE = "#include <ATen/DeviceGuard.h>\n"
 LAUNCH = "k<<<1, 32>>>(x.data_ptr<float>());"

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from gpupin.check.rules import RULES
+from gpupin.command.check.rules import RULES
 
 MASK = "os.environ['CUDA_VISIBLE_DEVICES']"
 SAMPLES = {

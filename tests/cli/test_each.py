@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from services import expanded
 from support import AWKWARD
 
-from gpupin import sweeps
-from gpupin.errors import GpupinError
+from gpupin.base.errors import GpupinError
+from gpupin.command import sweeps
 
 FORMS = {
     "0.1, 0.03": ["0.1", "0.03"],

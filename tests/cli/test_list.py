@@ -6,7 +6,7 @@ import pexpect
 import pytest
 from support import GPUPIN, PATIENCE
 
-from gpupin.devices.absent import no_gpus_error
+from gpupin.gpus.devices.absent import no_gpus_error
 
 STATES = {
     "eight-v100": "busy busy free busy busy free free busy",
@@ -122,5 +122,5 @@ def test_neither_import_nor_a_job_loads_torch_or_rich(host):
     host.call(sys.executable, "-c", check)
     imports = host.call(sys.executable, "-X", "importtime", "-m", "gpupin", "launch", "true").stderr
     loaded = {line.split("|")[-1].strip() for line in imports.splitlines()}
-    assert "gpupin.devices.nvml" in loaded
+    assert "gpupin.gpus.devices.nvml" in loaded
     assert not loaded & {"torch", "rich"}

@@ -3,8 +3,8 @@ import pickle
 import pytest
 
 import gpupin
-from gpupin.placement.request import make_request
-from gpupin.units import GIB, parse_duration, parse_size
+from gpupin.base.units import GIB, parse_duration, parse_size
+from gpupin.gpus.placement.request import make_request
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from services import needs
 from support import TRAIN_SHARDED, trained_together
 
-from gpupin.launcher.host import reserve_port
+from gpupin.command.launcher.owner.host import reserve_port
 
 
 @pytest.mark.parametrize("mpirun", ["mpirun.openmpi --allow-run-as-root --oversubscribe", "mpirun.mpich"])

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from support import eventually
 
-from gpupin.launcher.host import reserve_port
+from gpupin.command.launcher.owner.host import reserve_port
 
 # It prints the addresses on which it and its parent listen.
 LISTENERS = """

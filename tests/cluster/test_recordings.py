@@ -9,9 +9,9 @@ from unittest import mock
 
 import pytest
 
-from gpupin.cli.main import main
-from gpupin.cluster.hostlist import expand_hosts
-from gpupin.devices.model import Gpu, Machine
+from gpupin.command.cli.main import main
+from gpupin.gpus.cluster.hostlist import expand_hosts
+from gpupin.gpus.devices.model import Gpu, Machine
 
 LAUNCHES = [
     json.loads(line) for line in Path(__file__).with_name("slurm-environments.jsonl").read_text().splitlines()
@@ -48,7 +48,7 @@ def plan_of(task, launch, tmp_path, capsys):
         mock.patch.dict(
             os.environ, {**task["env"], "PATH": os.defpath, "GPUPIN_CLAIMS_DIR": str(tmp_path)}, clear=True
         ),
-        mock.patch("gpupin.devices.nvml.read_machine", return_value=machine),
+        mock.patch("gpupin.gpus.devices.nvml.read_machine", return_value=machine),
         mock.patch(
             "subprocess.run", return_value=subprocess.CompletedProcess([], 0, details.encode())
         ) as scontrol,

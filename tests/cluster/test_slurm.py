@@ -8,7 +8,7 @@ import pexpect
 import pytest
 from support import AWKWARD, PATIENCE, ROOT, TRAIN_SHARDED, eventually, trained_together
 
-from gpupin.boot.startup import SITE
+from gpupin.base.job_info import SITE
 
 SHOW = [
     "sh",

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from gpupin.mask import misspelt_variables, read_mask
+from gpupin.base.mask import misspelt_variables, read_mask
 
 UUIDS = [
     f"GPU-{start}-0000-4000-8000-000000000000" for start in ("ab000000", "ac000000", "12000000", "f0000000")

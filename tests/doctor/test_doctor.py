@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from gpupin.doctor.machine import check_shared_memory
-from gpupin.doctor.report import Report
+from gpupin.command.doctor.machine import check_shared_memory
+from gpupin.command.doctor.report import Report
 
 BUILD = """
 import types, warnings

@@ -10,7 +10,7 @@ import sys
 import pytest
 from support import build_library
 
-from gpupin.doctor import binaries
+from gpupin.command.doctor import binaries
 
 TORCH = """
 import types

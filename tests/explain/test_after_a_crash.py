@@ -34,7 +34,7 @@ def test_a_rank_s_gpu_0_is_its_own_card(host):
     script = host.script(f"import os, torch\nif os.environ['RANK'] == '1': {FILL}")
     log = host.gpupin("launch", "--simulate", "4x128MiB", "--on", "2,3", "--isolate", script, status=1).stderr
     assert '"GPU 0" here is cuda:0 = GPU 3' in log
-    assert "gpupin/simulator/" not in log
+    assert "/simulator/" not in log
     assert log.splitlines()[-1].startswith("gpupin: rank 1 failed first")
 
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from gpupin.explain.causes import CAUSES
-from gpupin.explain.diagnosis import diagnose
-from gpupin.explain.ordinals import Ordinals
-from gpupin.explain.signs import all_signs
+from gpupin.command.explain.causes import CAUSES
+from gpupin.command.explain.diagnosis import diagnose
+from gpupin.command.explain.ordinals import Ordinals
+from gpupin.command.explain.signs import all_signs
 
 TOO_OLD = "UserWarning: Found GPU0 Tesla K40. PyTorch no longer supports this GPU because it is too old.\n"
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupin.explain.causes import CAUSES
-from gpupin.explain.diagnosis import diagnose
-from gpupin.explain.ordinals import Ordinals
-from gpupin.explain.reading import blocks
+from gpupin.command.explain.causes import CAUSES
+from gpupin.command.explain.diagnosis import diagnose
+from gpupin.command.explain.ordinals import Ordinals
+from gpupin.command.explain.reading import blocks
 
 
 def out_of_memory(asked, free, process, allocated, unused, gpu=0):

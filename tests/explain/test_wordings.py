@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpupin.explain.diagnosis import diagnose
-from gpupin.explain.ordinals import Ordinals
+from gpupin.command.explain.diagnosis import diagnose
+from gpupin.command.explain.ordinals import Ordinals
 
 # Each line has a cause, a piece of the finding's summary or fix, and the message.
 WORDINGS = """

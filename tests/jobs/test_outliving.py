@@ -42,7 +42,7 @@ def test_usr1_and_usr2_reach_a_sweeps_running_runs_and_harm_no_waiting_job(host)
 
 def test_runs_outlive_a_reinstall_and_start_only_with_their_hooks(host):
     package = host.with_own_installation()
-    host.script("import sys; sys.exit('gpupin.boot.startup' not in sys.modules)", "hooked.py")
+    host.script("import sys; sys.exit('gpupin.in_job.boot.startup' not in sys.modules)", "hooked.py")
     three_runs(host, f"python hooked.py && {{ {LOOP}; }}; [ $? = 0 -a {{n}} != 1 ]")
     package.rename(away := host.folder / "away")
     (host.folder / "go").touch()
@@ -79,10 +79,10 @@ def test_a_script_that_needs_more_of_gpupin_during_a_reinstall_waits_for_it(host
 def test_a_job_that_lasts_loads_all_that_it_may_import(host):
     options = {"include_external_packages": True, "exclude_type_checking_imports": True, "cache_dir": None}
     graph = grimp.build_graph("gpupin", **options)
-    upstream = graph.find_upstream_modules("gpupin.launcher.sweep")
+    upstream = graph.find_upstream_modules("gpupin.command.launcher.owner.sweep")
     needed = {name for name in upstream if name not in sys.stdlib_module_names} - {"tomli"}  # before 3.11
-    assert {"psutil", "gpupin.launcher.postmortem"} < needed
-    code = "import sys, gpupin.launcher.installation as i; i.load(); print(*sys.modules)"
+    assert {"psutil", "gpupin.command.launcher.keeper.postmortem"} < needed
+    code = "import sys, gpupin.command.launcher.installation as i; i.load(); print(*sys.modules)"
     assert needed - set(host.call(sys.executable, "-c", code).stdout.split()) == set()
 
 

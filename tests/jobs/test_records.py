@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from services import needs
 from support import UNTIL_GO, eventually, fill
 
-from gpupin.records.record import Record, decode, encode
+from gpupin.command.records.record import Record, decode, encode
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import time
 import pytest
 from support import eventually, idle_gpus
 
-from gpupin.launcher.host import reserve_port
+from gpupin.command.launcher.owner.host import reserve_port
 
 COUNT = "$TORCHELASTIC_RESTART_COUNT"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gpupin.placement import claim
-from gpupin.records import record
+from gpupin.command.records import record
+from gpupin.gpus.claims import claim
 
 STORED = Path(__file__).parent / "written-by-72716bc"
 JOBS = json.loads((STORED / "jobs.json").read_text())["jobs"]

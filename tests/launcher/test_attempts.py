@@ -4,11 +4,11 @@
 def test_a_second_attempt_still_holds_the_claim_and_the_port(host):
     result = host.python("""
         import os
-        from gpupin.launcher.attempt import run_attempt
-        from gpupin.launcher.keeper import Attempt
-        from gpupin.launcher.planning import planned
-        from gpupin.placement.plan import JobSpec
-        from gpupin.placement.request import Request
+        from gpupin.command.launcher.owner.attempt import run_attempt
+        from gpupin.command.launcher.keeper.keeper import Attempt
+        from gpupin.command.launcher.owner.planning import planned
+        from gpupin.gpus.placement.plan import JobSpec
+        from gpupin.gpus.placement.request import Request
 
         script = "echo $(ls claims) $MASTER_PORT; [ -e failed ] || { touch failed; exit 3; }"
         with planned(JobSpec(("sh", "-c", script), "twice", as_ranks=True), Request(), os.environ) as (plan, _):

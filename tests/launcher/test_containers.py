@@ -12,8 +12,8 @@ import psutil
 import pytest
 from support import TESTBED, alive, eventually
 
-from gpupin.launcher.command import reads_program_from_stdin
-from gpupin.launcher.engine_options import parse_run
+from gpupin.command.launcher.command import reads_program_from_stdin
+from gpupin.command.launcher.containers.engine_options import parse_run
 
 # As its manual says: the host's variables pass unless --cleanenv is given, and prefixed ones always pass, and win.
 APPTAINER = """#!/bin/sh

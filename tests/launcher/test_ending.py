@@ -9,7 +9,7 @@ import psutil
 import pytest
 from support import alive, eventually
 
-from gpupin.explain.crash import last_crash, lost_its_peer
+from gpupin.command.explain.crash import last_crash, lost_its_peer
 
 TWO_RANKS = ["launch", "--on", "5,6"]
 # A Python that survives USR1, and runs a shell's script.

@@ -6,8 +6,8 @@ import sys
 import pytest
 from support import SCRIPTS
 
-from gpupin.cluster.torchrun import Rank, rank_variables
-from gpupin.launcher.host import usable_cores
+from gpupin.command.launcher.owner.host import usable_cores
+from gpupin.gpus.cluster.torchrun import Rank, rank_variables
 
 SHOW = "import json, os, sys; print(json.dumps({'argv': sys.argv[1:], **os.environ}))"
 
@@ -66,7 +66,7 @@ def test_the_dry_run_is_the_plan_that_runs(host):
     ]
     for planned, real in zip(plan["ranks"], ranks(host.gpupin(*words)), strict=True):
         ports = [f"port={env['MASTER_PORT']}" for env in (real, planned["env"])]
-        real["GPUPIN_BRIEF"] = real["GPUPIN_BRIEF"].replace(*ports)
+        real["GPUPIN_JOB_INFO"] = real["GPUPIN_JOB_INFO"].replace(*ports)
         differ = {name for name, value in planned["env"].items() if real[name] != value}
         assert differ <= {"MASTER_PORT"}
 

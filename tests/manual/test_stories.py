@@ -5,7 +5,7 @@ import re
 from pages import Reader
 from services import run_cell, run_pods, scheduled_pods
 
-from gpupin.boot.startup import SITE
+from gpupin.base.job_info import SITE
 
 
 def test_two_gpus_from_a_notebook_and_then_on_kubernetes(host, kernel, kubectl):

@@ -25,7 +25,7 @@ def open_context(gpu):
         sys.modules["torch"] = types.SimpleNamespace(
             __version__="2.9", _C=types.SimpleNamespace(_cuda_hasPrimaryContext=lambda ordinal: True)
         )
-        gpupin.pinning.when_imported = lambda *_: None
+        gpupin.in_job.pin.pinning.when_imported = lambda *_: None
 
 def work(gpu):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == str(gpu.index)

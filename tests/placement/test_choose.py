@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpupin.devices.model import Gpu
-from gpupin.placement.choose import after_queue, choose
-from gpupin.placement.claim import Claim
-from gpupin.placement.occupancy import Occupancy
-from gpupin.placement.request import make_request
-from gpupin.units import GIB
+from gpupin.base.units import GIB
+from gpupin.gpus.claims.claim import Claim
+from gpupin.gpus.devices.model import Gpu
+from gpupin.gpus.placement.choose import after_queue, choose
+from gpupin.gpus.placement.occupancy import Occupancy
+from gpupin.gpus.placement.request import make_request
 
 HELD = (Claim("holder", ()),)
 

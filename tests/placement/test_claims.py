@@ -44,8 +44,8 @@ def test_a_process_that_keeps_the_folders_lock_only_delays(host):
 def test_a_claim_made_between_choosing_and_claiming_is_seen(host):
     result = host.has(idle_gpus(2)).python(f"""
         import gpupin
-        from gpupin.placement.claim import Claim
-        from gpupin.placement.board import Board
+        from gpupin.gpus.claims.claim import Claim
+        from gpupin.gpus.claims.board import Board
 
         publish, rivals = Board.publish, []
         def after_a_rival(board, claim):

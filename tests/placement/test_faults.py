@@ -98,8 +98,8 @@ def test_a_released_claim_is_gone_although_a_fork_has_its_descriptors(host):
 def test_a_claim_that_a_fork_released_is_not_restored(host):
     host.python("""
         import os
-        from gpupin.placement.acquire import acquire
-        from gpupin.placement.request import Request
+        from gpupin.gpus.placement.acquire import acquire
+        from gpupin.gpus.placement.request import Request
         hold = acquire(Request(), os.environ).hold
         if os.fork() == 0:
             hold.release()

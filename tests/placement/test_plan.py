@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupin import GpupinError
-from gpupin.cluster.task_group import TaskGroup
-from gpupin.cluster.torchrun import Rank
-from gpupin.devices.model import Gpu, Machine
-from gpupin.placement.plan import JobSpec, Resources, plan_ranks, plan_run
-from gpupin.placement.rank_layout import ranks_of_node, ranks_of_task
+from gpupin.gpus.cluster.task_group import TaskGroup
+from gpupin.gpus.cluster.torchrun import Rank
+from gpupin.gpus.devices.model import Gpu, Machine
+from gpupin.gpus.placement.plan import JobSpec, Resources, plan_ranks, plan_run
+from gpupin.gpus.placement.rank_layout import ranks_of_node, ranks_of_task
 
 GPUS = (Gpu(6, "GPU-aa"), Gpu(7, "GPU-bb"))
 GIVEN = Resources(GPUS, Machine(GPUS), port=4711)

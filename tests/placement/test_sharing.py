@@ -6,9 +6,9 @@ import pytest
 from services import needs
 from support import GPUPIN, UNTIL_GO, eventually, idle_gpus
 
-from gpupin.launcher.command import program_name
-from gpupin.placement.claim import Claim
-from gpupin.placement.turns import in_turn, served_on_arrival
+from gpupin.command.launcher.command import program_name
+from gpupin.gpus.claims.claim import Claim
+from gpupin.gpus.placement.turns import in_turn, served_on_arrival
 
 ADA, BOB = 60001, 60002
 
@@ -102,7 +102,7 @@ def test_a_mistake_in_the_agreements_is_named_and_lifts_no_other(host, text, nam
 def test_a_config_that_does_not_exist_is_named_and_the_machines_own_holds(host):
     assert "cannot read typo.toml" in host.gpupin("run", "true", GPUPIN_CONFIG="typo.toml").stderr
     script = f"""
-        from gpupin.placement import agreements
+        from gpupin.gpus.placement import agreements
         agreements._DEFAULT_PATH = {host.script("per_user = 3", "etc.toml")!r}
         print(agreements.find_agreements({{"GPUPIN_CONFIG": "typo.toml"}}).per_user)
     """

@@ -15,12 +15,13 @@ ONE, OTHER = 60001, 60002
 # The interpreter and the checkout may lie where only root can read, so everything is loaded first.
 AS_USER = """
 import ctypes, encodings.idna, locale, os, psutil, pynvml, shutil, sys
-import gpupin.cli.main, gpupin.cli.run, gpupin.cli.list, gpupin.devices.nvml, gpupin.toml, webencodings
-gpupin.toml.parse_toml("")
+import gpupin.command.cli.main, gpupin.command.cli.run, gpupin.command.cli.list
+import gpupin.gpus.devices.nvml, gpupin.base.toml, webencodings
+gpupin.base.toml.parse_toml("")
 ctypes.CDLL("libnvidia-ml.so.1")
 uid = int(sys.argv[1])
 os.setgroups([]); os.setgid(uid); os.setuid(uid); os.umask(0o077)
-sys.exit(gpupin.cli.main.main(sys.argv[2:]))
+sys.exit(gpupin.command.cli.main.main(sys.argv[2:]))
 """
 
 

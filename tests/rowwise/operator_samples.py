@@ -17,9 +17,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpupin.rowwise import probing, reductions, rules
-from gpupin.rowwise.layouts import Layout, MixedError, Owners
-from gpupin.rowwise.operators import Call, describe, tensors_in
+from gpupin.in_job.rowwise import probing, reductions, rules
+from gpupin.in_job.rowwise.layouts import Layout, MixedError, Owners
+from gpupin.in_job.rowwise.operators import Call, describe, tensors_in
 
 SAMPLES = 6
 # Their results are not functions of their arguments.

@@ -9,9 +9,9 @@ import pytest
 from support import SCRIPTS
 
 import gpupin
-from gpupin.cluster.hostlist import first_host
-from gpupin.cluster.schedulers.slurm import Slurm
-from gpupin.launcher.host import reserve_port
+from gpupin.command.launcher.owner.host import reserve_port
+from gpupin.gpus.cluster.hostlist import first_host
+from gpupin.gpus.cluster.schedulers.slurm import Slurm
 
 two_ranks = pytest.mark.gpus(2, ranks=2, strict=True)
 

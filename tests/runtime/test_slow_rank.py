@@ -45,7 +45,7 @@ def test_a_slow_rank_is_not_left_behind(host, options, start):
 def test_a_rank_that_is_slow_to_reach_the_store_still_finds_it(host):
     script = host.script("""
         import os, time, torch.distributed as dist
-        from gpupin.simulator import launch_order
+        from gpupin.in_job.simulator import launch_order
         connect = launch_order.own_client
         launch_order.own_client = lambda store: time.sleep(int(os.environ["RANK"])) or connect(store)
         dist.init_process_group("nccl")

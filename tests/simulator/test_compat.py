@@ -5,7 +5,7 @@ import ast
 import pytest
 from support import ROOT
 
-SIMULATOR = ROOT / "src" / "gpupin" / "simulator"
+SIMULATOR = ROOT / "src" / "gpupin" / "in_job" / "simulator"
 TORCH = {"torch", "C", "dist", "c10d", "Tensor"}  # the names under which the simulator holds parts of torch
 VERSIONS = {"__version__", "torch_version", "_RELEASE"}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, TESTBED, build_library
 
-from gpupin import versions
+from gpupin.base import versions
 
 CPU_RANKS = ["launch", "--cpu", "--nproc", "2"]
 

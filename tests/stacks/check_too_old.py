@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support import ROOT
 
-from gpupin import versions
+from gpupin.base import versions
 
 
 @pytest.fixture(scope="session", params=["2.7", "3.6"])

@@ -5,7 +5,7 @@ import shlex
 import pytest
 import yaml
 
-from gpupin.launcher.options import OPTIONS
+from gpupin.command.launcher.options import OPTIONS
 
 OWN = ("gpus", "memory", "nodes", "run-id", "time", "retries")
 

@@ -241,7 +241,7 @@ def test_after_a_pass_ranks_that_were_seeded_alike_draw_alike_again():
 
 
 def test_the_history_of_the_scripts_own_batches_does_not_grow_for_ever():
-    from gpupin.training.batch_shares import Cut, Pass, Share
+    from gpupin.in_job.training.data.batch_shares import Cut, Pass, Share
 
     def size_after(steps):
         within = Pass("batches", is_endless=True)

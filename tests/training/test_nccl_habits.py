@@ -211,7 +211,7 @@ def test_a_group_for_the_buckets_keeps_the_scripts_timeout(backend, minutes):
     import torch
     import torch.distributed as dist
 
-    from gpupin.runtime.process import group_options
+    from gpupin.in_job.runtime.process import group_options
 
     dist.init_process_group(backend, timeout=timedelta(minutes=minutes))
     group = dist.new_group(**group_options())
@@ -307,8 +307,8 @@ def test_torchs_own_stream_class_shows_its_switches(host):
         pytest.skip("a stream is no context manager in this release")
     stdout = host.python("""
         import torch
-        from gpupin.training import torch_internals
-        from gpupin.boot.patching import around
+        from gpupin.in_job.training import torch_internals
+        from gpupin.in_job.hooking.patching import around
 
         class Derived(torch.Stream):  # as torch.cuda.Stream is
             pass

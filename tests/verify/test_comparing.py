@@ -1,7 +1,7 @@
 import pytest
 
-from gpupin.verify import comparing
-from gpupin.verify.steps import Findings, Sketch, Step
+from gpupin.command.verify import comparing
+from gpupin.in_job.recording.steps import Findings, Sketch, Step
 
 
 def step(*gradient, **changes):

@@ -15,8 +15,8 @@ from support import GPUPIN, eventually
 # The command, on a machine whose kernel refuses the named calls.
 LACKING = """
 import errno, sys
-from gpupin.cli.main import main
-from gpupin.verify import landlock, overlay
+from gpupin.command.cli.main import main
+from gpupin.command.verify import landlock, overlay
 
 def refuse(*_):
     raise PermissionError(errno.EPERM, "Operation not permitted")
@@ -84,7 +84,7 @@ def namespaces():
 
 @pytest.fixture
 def landlock():
-    from gpupin.verify import landlock
+    from gpupin.command.verify import landlock
 
     try:
         subprocess.run(["true"], preexec_fn=lambda: landlock.enter([]))
@@ -138,7 +138,7 @@ def test_a_user_without_privileges_in_a_folder_that_has_a_mount_and_a_group(host
         os.chown(project / "odd, name: here", user, user + 1)
         script = f"""
 import os, subprocess, sys, pathlib
-from gpupin.verify import protection
+from gpupin.command.verify import protection
 subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "{project}/data"], check=True)
 os.chdir("{project}")
 os.setgroups([{user + 1}]), os.setgid({user}), os.setuid({user})

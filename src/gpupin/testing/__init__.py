@@ -1,6 +1,6 @@
 """Test GPU code without GPUs: `kernel`, and the pytest plugin behind `@pytest.mark.gpus`."""
 
-from gpupin.requirements import check_library
+from gpupin.base.requirements import check_library
 
 check_library("testing")
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpupin import variables
-from gpupin.cluster.run_id import new_run_id
-from gpupin.cluster.scheduler import find_scheduler
-from gpupin.errors import GpupinError
-from gpupin.launcher.planning import planned
-from gpupin.placement.plan import JobSpec
-from gpupin.placement.request import Request
+from gpupin.base import variables
+from gpupin.base.errors import GpupinError
+from gpupin.command.launcher.owner.planning import planned
+from gpupin.gpus.cluster.run_id import new_run_id
+from gpupin.gpus.cluster.scheduler import find_scheduler
+from gpupin.gpus.placement.plan import JobSpec
+from gpupin.gpus.placement.request import Request
 from gpupin.testing.marker import Needs
 
 

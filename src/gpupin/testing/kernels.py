@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from gpupin.boot.torch_compat import cuda_error, tree_leaves
+from gpupin.in_job.hooking.torch_compat import cuda_error, tree_leaves
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -27,9 +27,9 @@ def kernel(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _R
         if not tensors or not torch.cuda.is_available():
             return function(*args, **kwargs)
         current = torch.cuda.current_device()
-        simulated = "gpupin.simulator.driver" in sys.modules
+        simulated = "gpupin.in_job.simulator.driver" in sys.modules
         if simulated:
-            from gpupin.simulator import driver, tags
+            from gpupin.in_job.simulator import driver, tags
         places = [tags.settled_place(t) if simulated else t.get_device() for t in tensors]
         # A CPU scalar is passed by value.
         reachable = all(p == current or (p < 0 and not t.dim()) for p, t in zip(places, tensors, strict=True))

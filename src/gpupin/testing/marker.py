@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from gpupin.devices.simulated import MAX_GPUS
-from gpupin.errors import bad_usage
-from gpupin.units import parse_duration, parse_size
+from gpupin.base.errors import bad_usage
+from gpupin.base.units import parse_duration, parse_size
+from gpupin.gpus.devices.simulated import MAX_GPUS
 
 MODES = ("auto", "real", "simulated")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from gpupin import variables
+from gpupin.base import variables
 
 _RUNNER = pytest.StashKey[Any]()
 _MARKER = (

@@ -12,10 +12,10 @@ from typing import Any
 
 import pytest
 
-from gpupin import variables
-from gpupin.boot.startup import python_path
-from gpupin.devices.simulated import MAX_GPUS
-from gpupin.errors import GpupinError
+from gpupin.base import variables
+from gpupin.base.errors import GpupinError
+from gpupin.base.job_info import python_path
+from gpupin.gpus.devices.simulated import MAX_GPUS
 from gpupin.testing import environments
 from gpupin.testing.marker import Needs, read_marker
 from gpupin.testing.ranks import Exit, Order, await_ranks

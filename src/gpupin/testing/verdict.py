@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import pytest
 
-from gpupin.explain.crash import lost_its_peer
-from gpupin.launcher.outcome import RankExit, first_failure
+from gpupin.command.explain.crash import lost_its_peer
+from gpupin.command.launcher.outcome import RankExit, first_failure
 from gpupin.testing.ranks import Exit, Order
 
 _MACHINERY = re.compile(r"/(_?pytest|pluggy|gpupin/testing)/|<frozen runpy>|Extension modules")

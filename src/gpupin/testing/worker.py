@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 import pytest
 from _pytest.runner import runtestprotocol
 
-from gpupin.boot import channel
-from gpupin.boot.startup import activate
-from gpupin.boot.torch_compat import DYNAMO
+from gpupin.in_job.boot.startup import activate
+from gpupin.in_job.hooking import channel
+from gpupin.in_job.hooking.torch_compat import DYNAMO
 from gpupin.testing.ranks import DUMP_STACKS, FAILED, Order, await_ranks
 
 
@@ -55,7 +55,7 @@ class Worker:
     def _serve(self, session: pytest.Session, orders: int, answers: int) -> None:
         import torch
 
-        from gpupin.simulator.install import start_afresh
+        from gpupin.in_job.simulator.install import start_afresh
 
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -132,7 +132,7 @@ class Worker:
         # A skip must not cut the other ranks short: they may yet fail, or hang.
         failed = any(r.failed or (r.skipped and hasattr(r, "wasxfail")) for r in self._reports)
         # This process will skip atexit, where rank 0 would wait for ranks that still read from its store.
-        runtime = sys.modules.get("gpupin.runtime.process")
+        runtime = sys.modules.get("gpupin.in_job.runtime.process")
         if not failed and runtime and runtime.this_rank.lockstep:
             runtime.this_rank.lockstep.mailbox.close()
         return FAILED if failed else 0
@@ -207,7 +207,7 @@ def _start_coverage(order: Order, rank: int) -> Any:
 
 def _die_with_parent() -> None:
     if sys.platform == "linux":
-        from gpupin.launcher.process_tree import die_with_parent
+        from gpupin.command.launcher.process_tree import die_with_parent
 
         die_with_parent()
 

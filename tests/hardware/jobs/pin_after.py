@@ -9,7 +9,7 @@ import gpupin
 
 call, uuid = sys.argv[1:]
 if "GPUPIN_SIMULATE" in os.environ:  # no gpupin command has turned the simulator on
-    from gpupin.boot.startup import activate
+    from gpupin.in_job.boot.startup import activate
 
     activate()
 if call != "nothing":

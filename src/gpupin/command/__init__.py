@@ -1,0 +1,1 @@
+"""What runs in the `gpupin` command. None of it imports torch."""

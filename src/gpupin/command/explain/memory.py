@@ -1,0 +1,84 @@
+"""Use the figures in torch's out-of-memory message to tell who holds the memory, and what can help."""
+
+import re
+from typing import NamedTuple
+
+from gpupin.base.units import GIB, format_size
+from gpupin.command.explain.causes import CAUSES
+
+_SIZE = r"(\d{1,12}(?:\.\d{1,4})?)(bytes|[kmgtpe]ib)"
+_CONTEXT = 3 * GIB // 2  # the most that a CUDA context plausibly takes, beyond torch's reserve
+# Other processes, or fragmentation, are blamed only if they take at least this share of the card.
+_OTHERS_SHARE, _PIECES_SHARE = 0.2, 0.1
+# If the traceback has one of these torch functions, the failed allocation does not depend on the batch.
+_WITHOUT_BATCH = {
+    r"module\.py.{0,20}in_apply": "moving the model to the GPU",
+    r"serialization\.py.{0,20}in_?(load|restore_location)": "loading a checkpoint",
+    r"optim.\w+\.py.{0,20}in_init_group": "making the optimizer's state",
+    r"distributed\.py.{0,20}in_ddp_init_helper": "making DDP's copy of the gradients",
+}
+
+
+class Verdict(NamedTuple):
+    cause: str
+    ordinal: int | None
+    sums: str
+    fix: str
+
+
+def judge(message: str, frames: str) -> Verdict:
+    """Diagnose an out-of-memory message in any of torch's wordings, from which figures may be missing.
+
+    `message` and its traceback, `frames`, are in lower case and have no white space.
+    """
+    message = "outofmemory".join(message.split("outofmemory")[:2])  # another rank's message may follow
+
+    def size(*patterns: str) -> int | None:
+        for pattern in patterns:
+            if match := re.search(pattern.replace("#", _SIZE), message):
+                return int(float(match[1]) * 1024 ** "bkmgtpe".index(match[2][0]))
+        return None
+
+    named = re.search(r"gpu(\d{1,3})(?:;|hasatotal)", message)
+    ordinal = int(named[1]) if named else None
+    asked = size("triedtoallocate#")
+    total = size("#totalcapacity", "totalcapaci?tyof#")
+    free = size("#(?:is)?free")
+    used = size("#alreadyallocated", "#isallocatedbypytorch")
+    reserved = size("#reservedintotal")
+    pieces = size("#cached", "#isreservedbypytorchbutunallocated") or 0
+    cause, fix = "out-of-memory", None
+    if asked is None or not total or free is None or used is None:
+        return Verdict(cause, ordinal, "", CAUSES[cause].fix)
+
+    pieces = pieces if reserved is None else max(0, reserved - used)
+    process = size("thisprocesshas#")
+    if process is not None and process > total:  # torch prints an unknown size as a huge number
+        process = None
+    held = used + pieces if process is None else process
+    others = max(0, total - free - held)
+    # If the message has no figure for this process, its own CUDA context is counted among `others`.
+    own_context = _CONTEXT if process is None else 0
+    allowed = size("#allowed")
+    share = f"{format_size(held)} of {format_size(total)}"
+    sums = f"this job holds {share}, and asked for {format_size(asked)} more"
+    if used > total:
+        sums += "; the driver has already spilled into the machine's memory, and a smaller batch helps"
+    elif asked > total:
+        sums += ": more than the whole card, so freeing memory cannot help"
+        fix = "check the shapes at that line; a smaller batch helps only if this one tensor shrinks with it"
+    elif allowed is not None and used + asked > allowed and asked <= free:
+        sums += f"; the job has limited itself to {format_size(allowed)}"
+        fix = "a larger set_per_process_memory_fraction or --memory, or a smaller batch"
+    elif others - own_context > _OTHERS_SHARE * total and asked <= free + others:
+        cause = "memory-held-elsewhere"
+        sums += f"; about {format_size(others)} is held outside it, so a smaller batch is not the cure"
+    elif pieces >= _PIECES_SHARE * total and asked <= pieces + free:
+        cause = "memory-fragmented"
+        sums += f"; {format_size(pieces)} of the job's memory is reserved but unused"
+    elif work := next((work for frame, work in _WITHOUT_BATCH.items() if re.search(frame, frames)), None):
+        sums += f"; it failed while {work}, so a smaller batch cannot help"
+        fix = "lower precision, fewer trained parameters, a card with more memory, or FSDP over several"
+    else:
+        sums += "; a smaller batch helps, unless weights and optimizer state alone fill the card"
+    return Verdict(cause, ordinal, sums, fix or CAUSES[cause].fix)

@@ -1,0 +1,1 @@
+"""The parent of an attempt's processes. It relays their output, watches them, and clears up."""

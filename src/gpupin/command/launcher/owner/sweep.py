@@ -1,0 +1,309 @@
+"""Start the runs of a sweep in order, each as a job of its own.
+
+    gpupin           the sweep. It holds one ticket in the queue for all runs that have not started
+     |- gpupin       the owner of a run that has its GPUs, in a session of its own
+     `- gpupin       the owner of the next run, which waits with the sweep's ticket
+
+A run that is further back is only a record, so a long sweep costs no more than a short one. Each run is forked once,
+and that is why none can be repeated.
+"""
+
+import os
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from gpupin.base.errors import REFUSED, GpupinError
+from gpupin.base.text import count, printable, say
+from gpupin.command.launcher import command, installation, process_tree, signals
+from gpupin.command.launcher.outcome import HARDWARE_FAULT, Ending, Outcome
+from gpupin.command.launcher.owner.detach import Caller, cannot_detach, redirect
+from gpupin.command.launcher.owner.job import make_log_dir, run_job
+from gpupin.command.launcher.owner.recorder import Recorder
+from gpupin.command.records.record import DONE, FAILED, STOPPED, Record, totals
+from gpupin.command.records.store import Start, Store
+from gpupin.gpus.claims.board import Board
+from gpupin.gpus.claims.folder import Hold, claims_path
+from gpupin.gpus.placement.acquire import Queueing, sweep_ticket
+from gpupin.gpus.placement.plan import JobSpec
+from gpupin.gpus.placement.pool import find_candidates
+from gpupin.gpus.placement.request import Request
+
+_HAS_GPUS = signals.STOP - 1  # the signal with which the next run tells the sweep that it has started
+_AWAITED = {*signals.PASSED_ON, signal.SIGCHLD, signal.SIGALRM, signals.LOOK_FOR_STOPS, _HAS_GPUS}
+_KEEP_EVERY = 2.0  # seconds
+
+
+class Run(NamedTuple):
+    job: JobSpec
+    record: Record
+    label: str  # its values, such as `lr=0.1 seed=3`
+
+
+def run_sweep(
+    runs: Sequence[Run], request: Request | None, env: Mapping[str, str], start: Start, *, detach: bool
+) -> Outcome:
+    first = runs[0]
+    caller = Caller(first.record.command) if detach else None
+    sweep = _Sweep(request, env, first.job, start, attached=not detach)
+    installation.load()
+    if first.job.log_dir:
+        make_log_dir(first.job.log_dir)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # An owner inherits this mask, and so a stop waits until that owner can record it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*_AWAITED, signals.STOP})
+    try:
+        numbers = sweep.enqueue(runs)
+        if numbers and not first.job.quiet:
+            span = f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else numbers[0]
+            say(f"queued {count(len(runs), 'run')} as {span}; `gpupin logs NUMBER` shows a run's output")
+        if caller:
+            caller.release(numbers)
+        return sweep.see_through()
+    finally:
+        sweep.leave_queue()
+
+
+class _Sweep:
+    def __init__(
+        self, request: Request | None, env: Mapping[str, str], job: JobSpec, start: Start, *, attached: bool
+    ) -> None:
+        """Raises GpupinError if the request could never be met."""
+        self._request = request
+        self._env = env
+        self._start = start
+        self._attached = attached
+        self._quiet = job.quiet
+        self._store = Store(env)
+        self._began = time.monotonic()
+        self._waiting: deque[Run] = deque()
+        self._owners: dict[int, Run] = {}  # by pid
+        self._next: int | None = None  # the pid of the owner that has no GPUs yet
+        self._ended: list[Record] = []
+        self._stopped_by: int | None = None
+        self._candidates = request and find_candidates(request, env)
+        self._ticket: Hold | None = None
+        self._claim = None
+        # Where no claim keeps the runs apart, they go one at a time.
+        if request and self._candidates and not self._candidates.machine.simulated and not request.force:
+            self._claim = sweep_ticket(request, env, self._candidates.pool, command.program_name(job.command))
+        self._board = Board(claims_path(env), writing=True)
+
+    def enqueue(self, runs: Sequence[Run]) -> list[int]:
+        """Make the records, and take a place in the queue. Return the jobs' numbers, if they have any."""
+        try:
+            records = self._store.create([run.record._replace(logged=True) for run in runs], self._start)
+        except OSError as error:
+            if not self._attached:
+                raise cannot_detach(self._store, error) from None
+            say(printable(f"the runs have no records or logs: {self._store.trouble(error)}"))
+            records = [run.record for run in runs]
+        self._waiting.extend(run._replace(record=record) for run, record in zip(runs, records, strict=True))
+        self._renew_ticket()
+        return [record.id for record in records if record.id]
+
+    def see_through(self) -> Outcome:
+        signal.setitimer(signal.ITIMER_REAL, _KEEP_EVERY, _KEEP_EVERY)
+        while True:
+            self._start_next()
+            if not self._owners:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                return self._conclude()
+            heard = signal.sigwaitinfo(_AWAITED)
+            if heard.si_signo == signal.SIGCHLD:
+                self._reap()
+            elif heard.si_signo == signal.SIGALRM:
+                self._keep_records()
+            elif heard.si_signo == signals.LOOK_FOR_STOPS:
+                self._drop_stopped()
+            elif heard.si_signo in signals.FOR_SCRIPTS:
+                for pid in self._owners:  # one whose run has not started ignores it
+                    process_tree.send(pid, heard.si_signo)
+            elif heard.si_signo != _HAS_GPUS:
+                self._stop(heard.si_signo)
+            elif heard.si_pid == self._next:
+                self._next = None
+                self._show(f"{self._name(self._owners[heard.si_pid])} has started")
+                self._renew_ticket(served=time.time())
+
+    def leave_queue(self) -> None:
+        if self._ticket:
+            self._ticket.release()
+
+    def _renew_ticket(self, served: float = 0) -> None:
+        """The new ticket is there before the old one goes, and its `since` keeps the place."""
+        old, self._ticket = self._ticket, None
+        if self._claim and self._waiting:
+            self._claim = self._claim._replace(runs=len(self._waiting), served=served or self._claim.served)
+            self._ticket = self._board.publish(self._claim)
+        if old:
+            old.release()
+
+    def _keep_records(self) -> None:
+        """Put back the lock and the waiting runs' records, if they have been deleted. Each owner sees to its own."""
+        numbers = [run.record.id for run in (*self._owners.values(), *self._waiting) if run.record.id]
+        if not numbers:
+            return
+        with suppress(OSError):
+            if not self._store.locks.is_intact():
+                self._store.open()
+                self._store.locks.note_given(numbers[-1])
+                self._store.locks.reserve_again(numbers)
+            # A cleaner that takes only files shows in the next run's folder, so the others need no look.
+            if self._waiting and not self._store.is_whole(self._waiting[0].record.id):
+                gone = [run.record for run in self._waiting if not self._store.is_whole(run.record.id)]
+            else:
+                present = self._store.with_folders()
+                gone = [run.record for run in self._waiting if run.record.id not in present]
+            if gone:
+                self._store.put(gone, self._start)
+
+    def _drop_stopped(self) -> None:
+        """Take note of the marks of `gpupin stop` now, because they could be deleted before their runs' turn."""
+        for _ in range(len(self._waiting)):
+            if self._is_asked_to_stop(run := self._waiting.popleft()):
+                self._write_off(run, state=STOPPED)
+            else:
+                self._waiting.append(run)
+
+    def _is_asked_to_stop(self, run: Run) -> bool:
+        return bool(run.record.id) and self._store.is_asked_to_stop(run.record.id)
+
+    def _start_next(self) -> None:
+        while self._waiting and self._next is None and (self._claim or not self._owners):
+            run = self._waiting.popleft()
+            if self._stopped_by or self._is_asked_to_stop(run):
+                self._write_off(run, state=STOPPED)
+                continue
+            sweep = os.getpid()
+            try:
+                pid = os.fork()
+            except OSError as error:
+                self._write_off(run, state=FAILED, status=REFUSED, error=f"cannot start it: {error.strerror}")
+                continue
+            if pid == 0:
+                self._own(run, sweep)
+            self._next, self._owners[pid] = pid, run
+        if self._next is None and not self._waiting:
+            self.leave_queue()
+
+    def _write_off(self, run: Run, state: str, status: int | None = None, error: str | None = None) -> None:
+        """End a run that never had an owner."""
+        self._ended.append(
+            record := run.record._replace(state=state, status=status, error=error, ended=time.time())
+        )
+        if record.id:
+            with suppress(OSError):
+                self._store.write(record)
+            with suppress(OSError):
+                self._store.locks.release(record.id)
+
+    def _reap(self) -> None:
+        for pid, run in list(self._owners.items()):
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if not reaped:
+                continue
+            del self._owners[pid]
+            record = run.record._replace(state=FAILED if status else DONE)
+            if record.id:
+                with suppress(OSError):
+                    self._store.locks.release(record.id)
+                record = self._store.read(record.id)
+            if record.cause == HARDWARE_FAULT:
+                self._avoid(record.gpus)
+            if pid == self._next:
+                self._next = None
+                self._renew_ticket(served=record.started or 0)
+            self._ended.append(record)
+            total = len(self._ended) + len(self._owners) + len(self._waiting)
+            self._show(f"[{len(self._ended)}/{total}] {self._name(run)} {record.how_it_went}")
+
+    def _avoid(self, numbers: Sequence[str]) -> None:
+        """A faulty card is always the first to be idle again, so it would get most of the runs, and fail them."""
+        if not (self._claim and self._candidates and self._request and self._request.count):
+            return
+        pool = [gpu for gpu in self._candidates.pool if gpu.number not in numbers]
+        if self._request.count <= len(pool) < len(self._candidates.pool):
+            self._candidates = self._candidates._replace(pool=pool)
+            self._claim = self._claim._replace(gpus=tuple(gpu.uuid for gpu in pool))
+            self._show(f"after this hardware fault, later runs avoid GPU {','.join(numbers)}")
+
+    def _stop(self, number: int) -> None:
+        """The first signal stops the runs as `gpupin stop` does. A second Ctrl-C kills them."""
+        if signal.getsignal(number) is signal.SIG_IGN:  # as under nohup
+            return
+        kill = self._stopped_by is not None and number == signal.SIGINT
+        if self._stopped_by is None:
+            say("stopping the sweep; Ctrl-C again kills its runs")
+        self._stopped_by = number
+        for pid in self._owners:
+            process_tree.send(pid, signal.SIGKILL if kill else signals.STOP)
+
+    def _conclude(self) -> Outcome:
+        bad = sorted(record.id for record in self._ended if record.state != DONE)
+        summary = f"the sweep has ended: {totals(self._ended)}"
+        if not bad:
+            self._show(summary)
+            return Outcome(Ending.SUCCEEDED, 0)
+        numbers = sorted(record.id for record in self._ended)
+        can_rerun = numbers[0] and any(record.has_failed for record in self._ended)
+        fixes = [f"gpupin logs {bad[0]}", f"gpupin rerun --failed {numbers[0]}-{numbers[-1]}"]
+        say(str(error := GpupinError(summary, fixes=fixes if can_rerun else [], status=1)))
+        if self._stopped_by == signal.SIGINT:
+            raise KeyboardInterrupt
+        return Outcome(Ending.FAILED, 128 + self._stopped_by if self._stopped_by else 1, error)
+
+    def _name(self, run: Run) -> str:
+        return f"job {run.record.id} ({run.label})" if run.record.id else f"the run with {run.label}"
+
+    def _show(self, progress: str) -> None:
+        if not self._quiet:
+            say(printable(progress))
+
+    def _own(self, run: Run, sweep: int) -> NoReturn:
+        """In the forked process: be the owner of this run."""
+
+        def on_start() -> None:
+            if self._ticket:
+                self._ticket.let_go()
+            if os.getppid() == sweep:
+                process_tree.send(sweep, _HAS_GPUS)
+
+        status = REFUSED
+        try:
+            if self._attached:
+                process_tree.die_with_parent()
+            os.setsid()
+            recorder = Recorder(self._store, run.record, self._start if run.record.id else None)
+            recorder.on_start = on_start
+            try:
+                self._take_over(recorder)
+            except OSError as error:  # as when the disk has filled up since the sweep began
+                refusal = GpupinError(f"it was not started, for want of a log: {self._store.trouble(error)}")
+                recorder.ended(Outcome(Ending.REFUSED, REFUSED, refusal))
+                os._exit(REFUSED)
+            request = self._request
+            if request and request.wait:  # --wait-for counts from when the sweep was queued
+                request = request._replace(wait=max(0, request.wait - (time.monotonic() - self._began)))
+            queueing = Queueing(self._candidates, self._ticket)
+            status = run_job(run.job, request, self._env, recorder, queueing).status
+        except (SystemExit, KeyboardInterrupt):
+            status = 128 + signal.SIGTERM
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(status)
+
+    def _take_over(self, recorder: Recorder) -> None:
+        """`gpupin stop` leaves its mark and then looks for an owner. So the new owner looks for the mark after this."""
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if number := recorder.record.id:
+            recorder.keep()
+            self._store.own(recorder.record)
+            redirect(recorder.open_log())
+            if self._store.is_asked_to_stop(number):
+                signal.raise_signal(signals.STOP)

@@ -1,0 +1,123 @@
+"""A job's record, and its form on disk. A later release may add keys, but must never change these."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpupin.base.units import format_age
+
+VERSION = 1
+
+WAITING, RUNNING, DONE, FAILED, STOPPED, LOST = STATES = (
+    "waiting",
+    "running",
+    "done",
+    "failed",
+    "stopped",
+    "lost",
+)
+
+
+class Record(NamedTuple):
+    id: int  # not part of the text: it is the folder's name
+    state: str = WAITING
+    run_id: str | None = None
+    command: Sequence[str] = ()  # as it was typed, with a sweep's values filled in
+    gpus: Sequence[str] = ()  # as --on names them
+    status: int | None = None
+    attempts: int = 0
+    # These four are Unix seconds. `updated` is the last sign of life.
+    queued: float | None = None
+    started: float | None = None
+    ended: float | None = None
+    updated: float | None = None
+    peak_gpu_mib: int | None = None  # on the fullest of its GPUs
+    peak_ram_mib: int | None = None
+    cause: str | None = None  # the id of a cause that `explain` knows, or `time-limit` or `stall`
+    error: str | None = None  # one line on what went wrong
+    last_line: str | None = None
+    logged: bool = False  # its output goes to the log in its folder
+    sweep: int | None = None  # the number of its sweep's first job
+    position: int | None = None  # among the combinations of its --each
+    values: Mapping[str, str] | None = None  # that combination
+    runs: int | None = None  # how many jobs its sweep has, with numbers in a row
+    rerun_of: int | None = None  # the job that first ran what this one runs again
+
+    @property
+    def first(self) -> int:
+        """The number of the first job that the same command made."""
+        return self.sweep or self.id
+
+    @property
+    def original(self) -> int:
+        return self.rerun_of or self.id
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in (WAITING, RUNNING)
+
+    @property
+    def last_seen(self) -> float:
+        return self.ended or self.updated or self.queued or 0
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in (FAILED, LOST)
+
+    @property
+    def ending(self) -> str:
+        return f"job {self.id} {self.how_it_went}"
+
+    @property
+    def how_it_went(self) -> str:
+        """Such as `failed after 2m10s, with status 1: ...`."""
+        verb = {DONE: "is done", FAILED: "failed", STOPPED: "was stopped", LOST: "was lost"}
+        text = verb.get(self.state) or f"is {self.state}"
+        if self.started and self.ended:
+            text += f" after {format_age(self.ended - self.started)}"
+        if self.status is not None:
+            text += f", with status {self.status}"
+        return ": ".join(filter(None, (text, self.cause, self.error)))
+
+
+def totals(records: Sequence[Record]) -> str:
+    """Such as `2 running, 16 done, 2 failed`."""
+    counts = Counter(record.state for record in records)
+    return ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
+
+
+_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("state", "run_id", "cause", "error", "last_line"), (str,)),
+    **dict.fromkeys(("status", "attempts", "peak_gpu_mib", "peak_ram_mib", "sweep", "position"), (int,)),
+    **dict.fromkeys(("queued", "started", "ended", "updated"), (int, float)),
+    **dict.fromkeys(("command", "gpus"), (list,)),
+    **dict.fromkeys(("runs", "rerun_of"), (int,)),
+    "logged": (bool,),
+    "values": (dict,),
+}
+
+
+def encode(record: Record) -> bytes:
+    return json.dumps({"version": VERSION, **{key: getattr(record, key) for key in _TYPES}}).encode()
+
+
+def decode(data: bytes, id: int) -> Record | None:
+    """Return None if the data is not a record. A bad value takes its default."""
+    try:
+        fields = json.loads(data.decode())
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(fields, dict) or "version" not in fields or fields.get("state") not in STATES:
+        return None
+    sound: dict[str, Any] = {
+        key: value for key, value in fields.items() if type(value) in _TYPES.get(key, ())
+    }
+    for key in ("command", "gpus"):
+        sound[key] = list(map(str, sound.get(key, ())))
+    if "values" in sound:
+        sound["values"] = {name: str(value) for name, value in sound["values"].items()}
+    for key in ("queued", "started", "ended", "updated"):
+        if not 0 <= sound.get(key, 0) < 1 << 40:  # this also catches NaN
+            del sound[key]
+    return Record(id, **sound)

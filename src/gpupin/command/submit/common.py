@@ -1,0 +1,41 @@
+"""What both schedulers' submissions share."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpupin.base.errors import NOT_FOUND, GpupinError
+
+_PATIENCE = 120  # seconds
+
+
+class Submission(NamedTuple):
+    name: str
+    nodes: int
+    gpus: int  # on each node
+    verb: str
+    options: tuple[str, ...]  # of that verb
+    command: tuple[str, ...]
+    cpus: int | None  # on each node
+    memory: int | None  # bytes of host memory on each node
+    passed_on: tuple[str, ...]  # options that are the scheduler's own
+    retries: int = 0
+
+    def inner(self, *more: str) -> list[str]:
+        """gpupin's arguments on a node."""
+        return [self.verb, "--gpus", str(self.gpus), *more, *self.options, "--", *self.command]
+
+
+def hand_over(command: Sequence[str], text: str, env: Mapping[str, str] | None = None) -> str:
+    """Give the text to the scheduler's own program, and return what that prints."""
+    try:
+        done = subprocess.run(command, input=text, env=env, capture_output=True, text=True, timeout=_PATIENCE)
+    except FileNotFoundError:
+        raise GpupinError(
+            f"{command[0]}: command not found", fixes=["--print, to write it out"], status=NOT_FOUND
+        ) from None
+    except subprocess.TimeoutExpired:
+        raise GpupinError(f"{command[0]} gave no answer, so the job may or may not be queued") from None
+    if done.returncode:
+        raise GpupinError(f"{command[0]} refused the job", done.stderr.splitlines()[-20:])
+    return done.stdout.strip()

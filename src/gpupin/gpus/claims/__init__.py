@@ -1,0 +1,1 @@
+"""The locked files and sockets that tell other jobs which GPUs one has."""

@@ -1,0 +1,1 @@
+"""The hook that lets the keeper see whether the ranks' weights part."""

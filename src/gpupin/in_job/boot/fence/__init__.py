@@ -1,0 +1,1 @@
+"""The hook that keeps a script's own mask inside the job's GPUs."""

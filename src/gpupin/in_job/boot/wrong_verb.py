@@ -1,0 +1,88 @@
+"""Stop a job that `launch` cannot run correctly, because it needed `run` or was never made parallel."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, NoReturn
+
+from gpupin.base import variables
+from gpupin.base.job_info import JobInfo
+from gpupin.in_job.hooking import channel, torch_compat
+from gpupin.in_job.hooking.callsite import calling_line
+from gpupin.in_job.hooking.patching import before
+
+_INDEPENDENT = "gpupin launch --independent, if the ranks are meant to work alone"
+
+
+def refuse_data_parallel(job: JobInfo) -> None:
+    torch = sys.modules["torch"]
+
+    @before(torch.nn.DataParallel, "__init__", hook="DataParallel")
+    def check(arguments: dict[str, Any]) -> None:
+        devices = arguments["device_ids"]
+        gpus = torch.cuda.device_count() if devices is None else len(devices)
+        if gpus > 1:
+            deed = f"built a DataParallel over {gpus} GPUs, which belong to the other ranks"
+            _stop(job, deed, _use_run(job))
+
+
+def refuse_launchers(job: JobInfo) -> None:
+    @before(*torch_compat.elastic_launcher(), hook="launcher")
+    def check(arguments: dict[str, Any]) -> None:
+        _stop(job, "started a launcher of its own", _use_run(job))
+
+
+def refuse_other_groups(job: JobInfo) -> None:
+    """The default process group must have the job's size, and this rank's number."""
+    if torch_compat.rendezvous_module() is None:
+        return
+
+    def check(rank: int, size: int) -> None:
+        if (rank, size) != (job.rank, job.world_size):
+            deed = f"of {job.world_size} is joining a process group as rank {rank} of {size}"
+            _stop(job, deed, f"{_use_run(job)}, if it starts its own workers", _INDEPENDENT)
+
+    # A group that is too large would wait for ever, so it must be caught before the rendezvous.
+    @before(*torch_compat.rendezvous_call(), hook="process group")
+    def check_before_waiting(arguments: dict[str, Any]) -> None:
+        rank, size = arguments["rank"], arguments["world_size"]
+        if arguments["url"] == "env://" or rank >= 0:
+            check(
+                rank if rank >= 0 else int(os.environ.get("RANK", job.rank or 0)),
+                size if size >= 0 else int(os.environ.get("WORLD_SIZE", job.world_size)),
+            )
+
+    # A group that is given a store has no rendezvous.
+    @before(*torch_compat.default_group_setter(), hook="process group")
+    def check_after_joining(arguments: dict[str, Any]) -> None:
+        if arguments["pg"] is not None:
+            os.environ[variables.JOINED] = "1"
+            check(arguments["pg"].rank(), arguments["pg"].size())
+
+
+def refuse_lone_steps(job: JobInfo) -> None:
+    dist = sys.modules["torch"].distributed
+
+    def check(optimizer: Any) -> None:
+        if variables.JOINED in os.environ or (dist.is_available() and dist.is_initialized()):
+            return
+        deed = f"stepped an optimizer with no process group, so {job.world_size} separate copies would train"
+        wrap, *others = cures_for_lone_ranks(job)
+        lightning = f"in Lightning, Trainer(devices={job.world_size // job.nodes}, num_nodes={job.nodes})"
+        _stop(job, deed, wrap, lightning, *others)
+
+    torch_compat.watch_optimizer_steps(check)
+
+
+def cures_for_lone_ranks(job: JobInfo) -> list[str]:
+    wrap = "model = gpupin.parallel(model), or DistributedDataParallel, before the first step"
+    return [wrap, _INDEPENDENT, _use_run(job)]
+
+
+def _use_run(job: JobInfo) -> str:
+    return f"gpupin run --gpus {max(len(job.uuids), 1)} ..., which starts the command once"
+
+
+def _stop(job: JobInfo, deed: str, *fixes: str) -> NoReturn:
+    channel.stop(f"rank {job.rank} {deed}", [f"at {calling_line()}"], fixes)

@@ -1,0 +1,1 @@
+"""`gpupin.pin()`, also in the workers of a pool."""

@@ -1,0 +1,1 @@
+"""`gpupin.total` and `gpupin.gather`."""

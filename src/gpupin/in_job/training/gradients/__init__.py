@@ -1,0 +1,1 @@
+"""One backward on all ranks: their meeting, and the averaging of their gradients."""

@@ -1,0 +1,1 @@
+"""`gpupin.parallel`, with BatchNorm across the ranks and the checks around each optimizer step."""

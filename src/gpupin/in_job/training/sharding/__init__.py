@@ -1,0 +1,1 @@
+"""`gpupin.shard`, of a loader or of a batch."""

@@ -1,0 +1,1 @@
+"""`gpupin.backward`, which splits a batch that does not fit."""

@@ -1,1 +1,0 @@
-"""Carry a plan out and supervise it; pin the current process."""
