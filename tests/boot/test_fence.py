@@ -55,6 +55,7 @@ masks = st.lists(st.integers(0, 7), min_size=1, max_size=4, unique=True).map(lam
 
 @given(jobs, masks)
 def test_a_result_is_inside_the_job_and_passes_unchanged_in_a_child(numbers, mask):
+    assert result(numbers, job_info(numbers)) == numbers
     if (found := result(mask, job_info(numbers))) != "stop":
         assert set(found.split(",")) <= set(numbers.split(","))
         assert result(found, job_info(numbers)) == found
@@ -67,13 +68,14 @@ def test_two_requests_for_different_gpus_never_get_the_same(numbers):
         found for gpu in range(8) if str(gpu) in numbers and (found := result(str(gpu), job)) != "stop"
     ]
     by_place = [found for gpu in range(len(job.numbers)) if (found := result(str(gpu), job)) != "stop"]
-    assert len(set(granted)) == len(granted)
+    assert len(set(granted)) == len(granted) > 0
     assert len(set(by_place)) == len(by_place)
 
 
 @given(jobs, masks, st.sampled_from(["", "isolate"]))
 def test_no_mask_leaves_a_rank_with_anothers_gpu_alone(numbers, mask, flags):
     for rank, own in enumerate(numbers.split(",")):
+        assert result(own, job_info(numbers, rank, flags)) == own
         found = result(mask, job_info(numbers, rank, flags))
         assert found == "stop" or own in found.split(",")
 

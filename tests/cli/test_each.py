@@ -13,7 +13,7 @@ from services import expanded
 from support import AWKWARD
 
 from gpupin.base.errors import GpupinError
-from gpupin.command import sweeps
+from gpupin.command.sweeps import filling
 
 FORMS = {
     "0.1, 0.03": ["0.1", "0.03"],
@@ -59,7 +59,7 @@ def test_an_ambiguous_form_is_refused_and_the_advice_works(host, text, cause, as
     stderr = host.refusal("run", "--cpu", f"--each=x={text}", "echo", "{x}", status=2)
     assert cause in stderr
     advised = shlex.split(re.search(r"try: --each (.*), for th\w+ texts?$", stderr, re.MULTILINE)[1])
-    assert [run["x"] for run in sweeps.combinations(advised)] == as_text
+    assert [run["x"] for run in filling.combinations(advised)] == as_text
 
 
 @pytest.mark.parametrize(
@@ -77,14 +77,14 @@ def test_a_command_that_would_not_get_its_values_is_refused(host, words, cause):
 
 
 def test_only_placeholders_are_filled_and_only_once():
-    filled = sweeps.fill("{a} {{a}} {{A}} ${a} {b} {c} {rank}", {"a": "{b}", "b": "2"})
+    filled = filling.fill("{a} {{a}} {{A}} ${a} {b} {c} {rank}", {"a": "{b}", "b": "2"})
     assert filled == "{b} {a} {A} ${a} 2 {c} {rank}"
 
 
 def test_plain_values_leave_a_script_as_it_reads():
     command = ["bash", "-c", "python t.py --lr {lr} --epochs $(({n} * 2))"]
     assert (
-        sweeps.fill_command(command, {"lr": "1e-3", "n": "4"})[2]
+        filling.fill_command(command, {"lr": "1e-3", "n": "4"})[2]
         == "python t.py --lr 1e-3 --epochs $((4 * 2))"
     )
 
@@ -101,9 +101,9 @@ def test_plain_values_leave_a_script_as_it_reads():
     ],
 )
 def test_a_place_where_a_value_could_be_code_takes_only_plain_ones(command):
-    assert sweeps.fill_command(command, {"f": "12"})[2] == command[2].replace("{f}", "12")
+    assert filling.fill_command(command, {"f": "12"})[2] == command[2].replace("{f}", "12")
     with pytest.raises(GpupinError, match="could read the value"):
-        sweeps.fill_command(command, {"f": "a[$(touch ran)]"})
+        filling.fill_command(command, {"f": "a[$(touch ran)]"})
 
 
 # It writes the value once for each way of quoting it, with a zero byte after each.

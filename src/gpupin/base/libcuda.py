@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import uuid
 
 LIBRARY = "libcuda.so.1"
 _NOT_INITIALIZED = 3
@@ -23,6 +22,8 @@ def has_started() -> bool:
 
 def visible_uuids() -> list[str]:
     """The UUIDs of cuda:0, cuda:1 and so on, without a prefix. It starts CUDA, and raises OSError if that fails."""
+    import uuid  # it loads `platform`, which would delay every launch
+
     driver = ctypes.CDLL(LIBRARY)
     # Only the newer call tells MIG instances apart.
     get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid

@@ -10,13 +10,13 @@ import signal
 from gpupin.base.errors import bad_usage
 from gpupin.base.text import say
 from gpupin.base.units import parse_duration, parse_size
-from gpupin.command import sweeps
 from gpupin.command.cli.job import check_retries
 from gpupin.command.cli.parser import Parser
 from gpupin.command.launcher import command
 from gpupin.command.launcher.options import DETACH, EACH, OPTIONS, WHICH_GPUS
 from gpupin.command.submit import sbatch
 from gpupin.command.submit.common import Submission
+from gpupin.command.sweeps import filling
 from gpupin.gpus.cluster.nodes import MAX_NODES
 from gpupin.gpus.cluster.run_id import check_run_id, new_run_id
 from gpupin.gpus.placement.request import make_request
@@ -164,13 +164,13 @@ def _runs(
     """The job, or else a job for each combination of --each. Each comes with its run id."""
     if not args.each:
         return [(job, run_id and check_run_id(run_id))]
-    combinations = sweeps.combinations(args.each)
-    sweeps.check_use(job.command, combinations[0])
-    ids = sweeps.run_ids(run_id, combinations) if run_id else None
+    combinations = filling.combinations(args.each)
+    filling.check_use(job.command, combinations[0])
+    ids = filling.run_ids(run_id, combinations) if run_id else None
     runs = []
     for position, values in enumerate(combinations):
-        words = tuple(sweeps.fill_command(job.command, values))
-        options = tuple(sweeps.fill(word, values) for word in job.options)
+        words = tuple(filling.fill_command(job.command, values))
+        options = tuple(filling.fill(word, values) for word in job.options)
         own_id = check_run_id(ids[position]) if ids else None
         runs.append((job._replace(command=words, options=options), own_id))
     return runs

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from gpupin.base.errors import GpupinError
 from gpupin.base.text import count, printable, say
-from gpupin.command import sweeps
 from gpupin.command.cli.job import carry_out, how_started, read_job
 from gpupin.command.launcher import command
 from gpupin.command.launcher.outcome import Outcome
@@ -17,6 +16,7 @@ from gpupin.command.launcher.owner.sweep import Run, run_sweep
 from gpupin.command.records.cleaning import expire_starts
 from gpupin.command.records.record import Record
 from gpupin.command.records.store import Store
+from gpupin.command.sweeps import filling
 from gpupin.gpus.cluster.run_id import check_run_id, new_run_id
 from gpupin.gpus.cluster.scheduler import Scheduler
 from gpupin.gpus.placement.request import Request
@@ -26,7 +26,7 @@ class _Point(NamedTuple):
     """What tells one run from the others."""
 
     position: int
-    values: sweeps.Values
+    values: filling.Values
     run_id: str
     rerun_of: int | None = None
 
@@ -48,22 +48,22 @@ def carry_out_sweep(request: Request | None, scheduler: Scheduler, args: argpars
 
 
 def _new(args: argparse.Namespace) -> list[_Point]:
-    combinations = sweeps.combinations(args.each)
-    sweeps.check_use(args.command, combinations[0])
-    run_ids = sweeps.run_ids(args.run_id or new_run_id(), combinations)
+    combinations = filling.combinations(args.each)
+    filling.check_use(args.command, combinations[0])
+    run_ids = filling.run_ids(args.run_id or new_run_id(), combinations)
     return [_Point(position, values, run_ids[position]) for position, values in enumerate(combinations)]
 
 
 def _repeated(store: Store, args: argparse.Namespace) -> list[_Point]:
     """The values come from the records, since the same --each may mean others by now."""
     records, name = [store.read(number) for number in args.repeats], new_run_id()
-    combinations = [] if all(record.values for record in records) else sweeps.combinations(args.each)
+    combinations = [] if all(record.values for record in records) else filling.combinations(args.each)
     points = []
     for record in records:
         position, values = record.position or 0, record.values
         if not values:  # an earlier release made the record
             values = combinations[position] if position < len(combinations) else None
-            if not values or [sweeps.fill(word, values) for word in args.command] != record.command:
+            if not values or [filling.fill(word, values) for word in args.command] != record.command:
                 raise GpupinError(
                     f"job {record.id} cannot be run again, because its --each now gives other values",
                     fixes=["its command again, as `gpupin jobs` shows it"],
@@ -77,7 +77,7 @@ def _read_runs(
     points: list[_Point], request: Request | None, scheduler: Scheduler, args: argparse.Namespace
 ) -> list[Run]:
     """Every run is checked now, so that a typo in the last does not show only next morning."""
-    first, queued = sweeps.fill_command(args.command, points[0].values), time.time()
+    first, queued = filling.fill_command(args.command, points[0].values), time.time()
     model = read_job(
         argparse.Namespace(**{**vars(args), "command": first, "run_id": None}), request, scheduler
     )
@@ -88,10 +88,10 @@ def _read_runs(
 
     runs = []
     for point in points:
-        words = sweeps.fill_command(args.command, point.values)
+        words = filling.fill_command(args.command, point.values)
         length = 2 if words[0] == "-m" else 1
         job = model._replace(command=(*resolved(*words[:length]), *words[length:]))
-        log_dir = job.log_dir and sweeps.fill(job.log_dir, point.values)
+        log_dir = job.log_dir and filling.fill(job.log_dir, point.values)
         job = job._replace(run_id=check_run_id(point.run_id), log_dir=log_dir)
         record = Record(0, command=words, queued=queued, **point._asdict())
         runs.append(Run(job, record, " ".join(f"{key}={value}" for key, value in point.values.items())))

@@ -17,7 +17,7 @@ from gpupin.base.errors import (
     out_of_resources,
 )
 from gpupin.command.launcher.words import program_positions
-from gpupin.command.sweeps.shell import SHELLS, script_of
+from gpupin.command.shell import SHELLS, script_of
 from gpupin.gpus.placement.plan import has_placeholder
 
 # This command, on any machine that shares its installation. A plain `python -m` would import from the current folder,

@@ -16,7 +16,15 @@ from gpupin.in_job.hooking.reinstall import PATIENCE, installed
 
 _ROOT = os.path.normpath(os.path.join(SITE, "../../.."))
 # A test compares these with all that the launcher imports.
-_FOLDERS = ("base", "gpus", "command/launcher", "command/records", "command/explain", "in_job/hooking")
+_FOLDERS = (
+    "base",
+    "gpus",
+    "command/launcher",
+    "command/records",
+    "command/explain",
+    "command/sweeps",
+    "in_job/hooking",
+)
 _MODULES = ("psutil", "tomli", "tree_sitter", "tree_sitter_bash", "gpupin.in_job.boot.fence.rules")
 _QUIET_FOR = 1.0  # seconds
 

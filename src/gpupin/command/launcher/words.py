@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from gpupin.command.sweeps.shell import POSIX_SHELLS, script_of
+from gpupin.command.shell import POSIX_SHELLS, script_of
 
 ENGINES = ("docker", "podman")
 APPTAINERS = ("apptainer", "singularity")

@@ -8,7 +8,7 @@ from gpupin.base import variables
 from gpupin.base.errors import bad_usage
 from gpupin.command.launcher.containers.engine_options import parse_run
 from gpupin.command.launcher.words import ENGINES, position_of
-from gpupin.command.sweeps.shell import parse, text_of
+from gpupin.command.shell import parse, text_of
 
 _DETACH = "to leave a job running, use `gpupin run -d`"
 _PASS_IT_ON = (

@@ -11,7 +11,6 @@ from gpupin.base.errors import GpupinError
 from gpupin.base.procfs import lineage
 from gpupin.base.text import printable, say
 from gpupin.base.units import format_size
-from gpupin.command.explain.crash import more_telling
 from gpupin.command.launcher.keeper.child import Child
 from gpupin.command.launcher.keeper.inbox import Inbox, Message
 from gpupin.command.launcher.keeper.unhooked import Unhooked
@@ -87,6 +86,8 @@ class Observer:
             for child in self._children:
                 child.raised_nothing |= child.pid == message.pid
         elif message.kind == channel.RAISED and len(self._children) == 1:
+            from gpupin.command.explain.crash import more_telling  # a job that succeeds need not load it
+
             self._children[0].raised = more_telling(self._children[0].raised, message.text)
 
     def last_look(self) -> None:
