@@ -11,7 +11,7 @@ from support import GPUPIN, PATIENCE, ROOT
 
 import gpupin
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 MADE = ["causes", "commands", "rules"]
 # What the pages' fragments take for granted.
 PRELUDE = """
@@ -31,6 +31,10 @@ FRAGMENTS = {
     "library": "assert batch[0].device == job.device",
     "training": "assert models == [20, 20]",  # tests/training/test_recipes.py runs the page's other blocks
 }
+
+
+def page_named(name):
+    return next(page for page in PAGES if page.stem == name)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +57,7 @@ def test_commands_and_scripts(host, name):
     host.has("two-a4000" if name == "choosing" else "eight-v100")
     for script in ("train.py", "old.py"):
         host.script("", script)
-    Reader(host).follow("README.md" if name == "README" else f"docs/{name}.md")
+    Reader(host).follow(page_named(name))
 
 
 def test_a_day_on_a_shared_machine(host, monkeypatch):
@@ -61,7 +65,7 @@ def test_a_day_on_a_shared_machine(host, monkeypatch):
 
     host.script(TRAINER, "train.py")
     monkeypatch.setenv("JUPYTER_DATA_DIR", host.env.setdefault("JUPYTER_DATA_DIR", str(host.folder)))
-    Reader(host).follow("docs/day.md")
+    Reader(host).follow("docs/guides/day.md")
     env = {**host.env, "IPYTHONDIR": str(host.folder)}
     manager, client = start_new_kernel(kernel_name="gpupin", env=env, startup_timeout=PATIENCE)
     try:
@@ -80,18 +84,21 @@ def test_a_day_on_a_shared_machine(host, monkeypatch):
 def test_fragments_make_a_program(host, name):
     Reader(host)
     host.script("def kernel(x): return x", "my_extension.py")
-    code = [text for kind, text in blocks(f"docs/{name}.md") if kind == "python"]
+    code = [text for kind, text in blocks(page_named(name)) if kind == "python"]
     code = [text for text in code if name != "training" or "gpupin.launch(" in text]
     script = host.script(PRELUDE + "".join(code) + FRAGMENTS[name])
     host.gpupin("launch", "--simulate", "2", "--gpus", "2", "--strict", script)
 
 
 def test_the_tests_and_settings_in_the_manual(host):
-    ((_, tests),), machine = blocks("docs/testing.md"), dict(blocks("docs/simulator.md"))["toml"]
+    ((_, tests),), machine = (
+        blocks("docs/guides/testing.md"),
+        dict(blocks("docs/guides/simulator.md"))["toml"],
+    )
     host.has("no-driver")
     assert "2 passed" in host.call("pytest", host.script(tests, "test_page.py")).stdout
     assert len(host.gpus(GPUPIN_SIMULATE=host.script(machine, "machine.toml"))) == 4
-    host.script(dict(blocks("docs/check.md"))["toml"], "pyproject.toml")
+    host.script(dict(blocks("docs/guides/check.md"))["toml"], "pyproject.toml")
     host.script("void f() { k<<<1, 1>>>(); }", "a.cu")
     assert "default-stream" in host.gpupin("check", status=1).stdout
 
@@ -99,14 +106,14 @@ def test_the_tests_and_settings_in_the_manual(host):
 @pytest.mark.parametrize("name", MADE)
 def test_pages_that_are_made_from_the_code_are_current(name):
     page = subprocess.check_output([sys.executable, ROOT / "scripts" / "make-page", name], text=True)
-    stored = (ROOT / "docs" / f"{name}.md").read_text()
+    stored = (page_named(name)).read_text()
     if name == "commands":  # argparse's layout differs between Pythons
         page, stored = (set(re.findall(r"\w+", text)) for text in (page, stored))
-    assert stored == page, f"run scripts/make-page {name} > docs/{name}.md"
+    assert stored == page, f"run scripts/make-page {name} > docs/reference/{name}.md"
 
 
 def test_each_command_has_examples_and_the_manual_uses_only_real_flags():
-    reference = (ROOT / "docs" / "commands.md").read_text()
+    reference = (page_named("commands")).read_text()
     helps = dict(re.findall(r"^## gpupin (\w+)(?=(?:.*\n)*?(```text(?s:.*?)\n```))", reference, re.MULTILINE))
     assert sorted(helps) == sorted(
         re.findall(r"^  (\w+)  ", subprocess.check_output([GPUPIN, "-h"], text=True), re.MULTILINE)
@@ -122,7 +129,7 @@ def test_each_command_has_examples_and_the_manual_uses_only_real_flags():
 
 
 def test_the_library_reference_is_whole():
-    reference = (ROOT / "docs" / "library.md").read_text()
+    reference = (page_named("library")).read_text()
     assert [
         name for name in gpupin.__all__ if not re.search(rf"^\| \[?`{name}\b", reference, re.MULTILINE)
     ] == []

@@ -1,4 +1,4 @@
-"""Each recipe of docs/training.md gives one process's results."""
+"""Each recipe of docs/guides/training.md gives one process's results."""
 
 import json
 import sys
@@ -40,7 +40,7 @@ job.print(json.dumps(results))
 
 def test_every_recipe_on_three_ranks(host):
     recipes = [
-        text for kind, text in blocks("docs/training.md") if kind == "python" and "launch(" not in text
+        text for kind, text in blocks("docs/guides/training.md") if kind == "python" and "launch(" not in text
     ]
     host.script(json.dumps(recipes), "recipes.json")
     script = host.script(RUNNER)

@@ -1,4 +1,4 @@
-"""Each rule's explanation and examples. `scripts/make-page` generates docs/rules.md from this table."""
+"""Each rule's explanation and examples. `scripts/make-page` generates docs/reference/rules.md from this table."""
 
 import textwrap
 from typing import NamedTuple

@@ -61,7 +61,7 @@ def _repeated(store: Store, args: argparse.Namespace) -> list[_Point]:
     points = []
     for record in records:
         position, values = record.position or 0, record.values
-        if not values:  # an earlier release made the record
+        if not values:  # the key is optional
             values = combinations[position] if position < len(combinations) else None
             if not values or [filling.fill(word, values) for word in args.command] != record.command:
                 raise GpupinError(

@@ -4,6 +4,8 @@ The ranks share the owner's process group, so a signal to the group (Ctrl-C, `ki
 while a signal to the owner alone must be passed on. Nothing in a signal says which it was. So a `cat` sits in the group
 as a witness: if it died of the same signal, the ranks have had it too.
 
+Of two different signals that go to the group within 30 ms, the second may reach the ranks twice.
+
 For each signal, the owner sends the keeper two messages (link.py): that it has heard it, and then whom to pass it to.
 """
 

@@ -1,6 +1,6 @@
 """All claims on the machine, from both places where they are published: the claims folder, and sockets.
 
-Files reach other containers and older releases, but can be deleted. Sockets cannot be deleted, but reach only this
+Files reach other containers, but can be deleted. Sockets cannot be deleted, but reach only this
 network namespace. A claim is live if either copy is. The folder is opened anew each time, as it may be replaced.
 """
 
@@ -67,7 +67,7 @@ class Board:
             yield
 
     def _lock(self, held: ExitStack) -> None:
-        """Older releases lock the folder, so that lock comes first. A socket serves where there is no folder."""
+        """The folder's lock reaches other containers, so it comes first. A socket serves where there is no folder."""
         try:
             folder = held.enter_context(closing(Folder(self._path, create=True)))
             folder.lock(_LOCK_PATIENCE)
@@ -98,5 +98,5 @@ class Board:
         reason = (
             "it is another user's link, or a broken one" if os.path.islink(self._path) else error.strerror
         )
-        consequence = "so jobs of other containers or older releases may get the same GPU"
+        consequence = "so jobs of other containers may get the same GPU"
         say(printable(f"warning: cannot use the claims folder {self._path} ({reason}), {consequence}"))

@@ -5,7 +5,9 @@
      `- job-keeper   in a session of its own, so that a kill of the group misses it (keeper.py)
          `- ranks    in the owner's process group, so Ctrl-C, Ctrl-Z and pdb work as usual
 
-The owner and the keeper both adopt orphans, and whichever outlives the other kills what is left.
+The owner and the keeper both adopt orphans, and whichever outlives the other kills what is left. Under
+`unshare --pid` without `setsid`, the group was made outside the job's namespace, and a kill of it while the ranks start
+can leave their children alive.
 """
 
 import gc
