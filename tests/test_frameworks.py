@@ -27,6 +27,7 @@ def test_two_cpu_ranks(host, name):
     assert trained_on(host) == ("cpu", "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", "lightning", "accelerate"])
 def test_two_simulated_gpus(host, name):
     stderr = host.gpupin("launch", "--simulate", "8", "--on", "6,7", "--strict", script(name), "gpu").stderr

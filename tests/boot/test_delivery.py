@@ -36,6 +36,7 @@ def test_they_import_next_to_nothing(host):
     }
 
 
+@pytest.mark.slow
 def test_they_do_not_start_cuda(host):
     script = host.script("""
         import threading, torch
@@ -129,6 +130,7 @@ def test_torch_compiles_workers_need_no_hooks(host):
     assert LOST not in host.gpupin("launch", "sh", "-c", wrapper).stderr
 
 
+@pytest.mark.slow
 def test_the_real_helpers_of_torch_compile_do_not_stop_a_strict_job(host):
     """The second helper is started as torch starts its autotuner, and its test of the CPU's features."""
     script = host.script("""

@@ -20,6 +20,7 @@ def assert_warned(result, *expected):
         assert [piece for piece in pieces if piece not in warning] == [], warning
 
 
+@pytest.mark.slow
 def test_each_way_to_drift_is_told_with_its_parameter_and_cause(host):
     ways = ["around_ddp", "no_averaging", "one_rank_resumes", "no_broadcast", "same_data"]
     assert_warned(
@@ -32,6 +33,7 @@ def test_each_way_to_drift_is_told_with_its_parameter_and_cause(host):
     )
 
 
+@pytest.mark.slow
 def test_weights_that_are_updated_by_hand_or_left_out_of_ddp_are_watched_too(host):
     assert_warned(
         host.gpupin(*CPU_RANKS, SCRIPT, "by_hand_around_ddp", "head_outside_ddp"),
@@ -47,6 +49,7 @@ def test_training_with_no_group_and_no_optimizer_is_told_and_goes_on(host):
     )
 
 
+@pytest.mark.slow
 def test_ranks_that_are_meant_to_differ_or_do_not_get_no_word(host):
     ways = [
         *("saliency_with_no_group", "fsdp2", "fsdp1", "zero", "local_sgd", "pipeline", "averaging_by_hand"),
@@ -62,6 +65,7 @@ def test_ranks_that_are_meant_to_differ_or_do_not_get_no_word(host):
     assert_warned(host.gpupin(*CPU_RANKS, SCRIPT, *ways, "around_ddp"), ("Around.0.weight",))
 
 
+@pytest.mark.slow
 def test_independent_ranks_are_not_checked_and_the_check_adds_no_collective_or_ordinary_read(host):
     unchecked = host.gpupin(*CPU_RANKS, "--independent", SCRIPT, "counted", "no_averaging", "same_data")
     assert warnings(unchecked) == []

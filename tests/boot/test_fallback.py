@@ -70,6 +70,7 @@ def test_a_script_that_would_fall_back_is_stopped_with_the_cause(host, cpu_build
     assert host.states() == ["failed"]
 
 
+@pytest.mark.slow
 def test_a_torch_that_only_helps_another_library_goes_on(host, cpu_build):
     script = host.script(f"""
         import torch
@@ -91,6 +92,7 @@ def test_a_shell_to_type_in_outlives_the_python_that_is_stopped(host, cpu_build)
     assert result.stdout == "status 1\n" and NO_USE in result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_never_asks_is_told_at_its_end_and_one_that_pins_raises(host, cpu_build):
     assert NO_USE in host.gpupin("run", host.script("import torch")).stderr
     pins = "import gpupin; gpupin.pin(); import torch; torch.cuda.is_available()"

@@ -7,6 +7,7 @@ SCRIPT = ROOT / "tests" / "scripts" / "slow_free.py"
 CPU = ["--cpu", "--nproc", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "start"),
     [

@@ -79,6 +79,7 @@ def test_what_is_no_function_is_refused():
         gpupin.guard("extension")
 
 
+@pytest.mark.slow
 def test_the_option_guards_an_unedited_script(host):
     compile_plain_extension(host.folder)
     script = host.script("""

@@ -31,6 +31,7 @@ assert [str(x.device) for x in torch.load("saved.pt")] == [f"cuda:{OWN}", "cpu"]
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leak", LEAKS)
 def test_leak(host, leak):
     script = host.script(PRELUDE + LEAKS[leak])
@@ -38,6 +39,7 @@ def test_leak(host, leak):
     assert "rank 1 touched cuda:1 = GPU 7" in host.gpupin(*STRICT, script).stderr
 
 
+@pytest.mark.slow
 def test_what_the_script_says_itself_wins(host):
     script = """
 torch.cuda.set_device(1 - OWN)
@@ -69,6 +71,7 @@ assert plain.submit(bare).result() == OWN
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "gpus"),
     [(["run", "--simulate", "8", "--on", "2"], [2]), ([*STRICT, "--isolate"], [6, 7])],
@@ -88,6 +91,7 @@ def test_hard_coded_cuda_0_and_an_unguarded_kernel_run_unedited(host, options, g
     assert all(f"touched cuda:0 = GPU {gpu}" in stderr for gpu in gpus)
 
 
+@pytest.mark.slow
 def test_the_store_listens_on_loopback_only(host):
     script = host.script("""
         import os, time, psutil, torch.distributed as dist

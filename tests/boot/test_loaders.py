@@ -1,6 +1,9 @@
 """Loaders that name no card."""
 
+import pytest
 
+
+@pytest.mark.slow
 def test_safetensors_lands_on_the_ranks_gpu_and_a_device_map_is_told(host):
     script = host.script("""
         import os, safetensors, torch, transformers as tf

@@ -51,6 +51,7 @@ def names_defined(tree):
             yield node.id
 
 
+@pytest.mark.slow
 def test_private_and_changing_names_of_torch_are_only_in_torch_compat():
     # `check` and `explain` name torch's internals only as text to find in users' code and logs.
     # `rowwise` and `loss` have tables of operators' names, in which one that a release lacks does no harm.
@@ -70,7 +71,7 @@ def test_private_and_changing_names_of_torch_are_only_in_torch_compat():
 
 def test_the_floors_that_must_be_repeated_agree_with_versions():
     hooks = "0x{:02x}{:02x}0000".format(*versions.HOOKS.python)
-    for file in ("__init__.py", "boot/site/sitecustomize.py"):
+    for file in ("__init__.py", "in_job/boot/site/sitecustomize.py"):
         assert re.findall(r"hexversion < (\w+)", (SOURCE / file).read_text()) == [hooks]
     settings = (ROOT / "pyproject.toml").read_text()
     assert f'requires-python = ">={versions.dotted(versions.COMMAND.python)}"' in settings
@@ -78,7 +79,7 @@ def test_the_floors_that_must_be_repeated_agree_with_versions():
 
 
 def test_the_docs_state_the_supported_range_and_its_table_is_whole():
-    page = (ROOT / "docs" / "versions.md").read_text()
+    page = (ROOT / "docs/reference/versions.md").read_text()
     for part in (versions.HOOKS, versions.LOOPBACK, versions.LIBRARY, versions.SIMULATOR):
         assert f"| {versions.dotted(part.python)} | {versions.dotted(part.torch)} |" in page
     stacks = re.findall(r"^(\S+) +(\d\S+) ", (ROOT / "tests/stacks/stacks.txt").read_text(), re.MULTILINE)
@@ -93,7 +94,7 @@ def test_the_docs_state_the_supported_range_and_its_table_is_whole():
 def test_the_docs_name_every_hook():
     from gpupin.in_job.boot.startup import HOOKS
 
-    page = (ROOT / "docs" / "hooks.md").read_text()
+    page = (ROOT / "docs/reference/hooks.md").read_text()
     assert [
         name for name, *_ in HOOKS if not re.search(rf"^\| [^|]*{name}[^|]* \|", page, re.MULTILINE)
     ] == []
@@ -141,6 +142,7 @@ def test_the_old_name_of_a_variable_is_not_overridden_by_the_new(host):
     assert plan["ranks"][0]["env"]["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("projects_pynvml", [None, "nvmlInit = None"], ids=["absent", "old"])
 def test_pin_in_a_python_without_gpupins_dependencies(host, projects_pynvml):
     host.call(sys.executable, "-m", "venv", "--without-pip", "bare")

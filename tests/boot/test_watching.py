@@ -15,6 +15,7 @@ def test_a_rank_that_holds_memory_on_anothers_gpu_is_named(host):
     assert job.poll() is None
 
 
+@pytest.mark.slow
 def test_where_pids_do_not_match_it_says_that_it_cannot_tell(host):
     job = host.has(idle_gpus(2)).start("launch", "--gpus", "2", *WAIT).expect("pid", 2)
     host.has("gpu\nprocess 5000001 1GiB\ngpu\nprocess 5000002 1GiB\n")

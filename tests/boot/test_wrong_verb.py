@@ -17,6 +17,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "deed", "cure"),
     [
@@ -43,12 +44,14 @@ def test_launch_stops_and_names_the_cure(host, script, deed, cure):
     assert not (host.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_independent_ranks_may_train_alone(host):
     assert (
         "rank 1 touched cuda:1" in host.gpupin(*RANKS, "--independent", "--strict", host.script(ALONE)).stderr
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "said"), [(1, True), (2, False)])
 def test_run_says_when_a_gpu_was_never_used(host, workers, said):
     script = host.script(f"""
@@ -63,6 +66,7 @@ def test_run_says_when_a_gpu_was_never_used(host, workers, said):
     assert "GPU 6;" not in stderr
 
 
+@pytest.mark.slow
 def test_a_helper_of_a_rank_that_has_joined_may_train_alone(host):
     host.script(ALONE, "probe.py")
     script = host.script("import gpupin, os; gpupin.init(); print(os.system('python probe.py'))")

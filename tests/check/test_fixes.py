@@ -162,6 +162,7 @@ def test_a_file_that_changed_meanwhile_is_left_alone(checked, tmp_path):
     assert (tmp_path / "ext.cu").read_text() == "newer work"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_a_fixed_extension_compiles(host):
     include = os.path.join(pytest.importorskip("torch").__path__[0], "include")

@@ -59,6 +59,7 @@ def test_sarif(host):
     assert len(run["invocations"][0]["toolExecutionNotifications"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_submodule_that_is_not_checked_out_is_listed(host, line_end):
     names = ("third party/empty", "absent", "present", "excluded")

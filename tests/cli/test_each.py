@@ -62,6 +62,7 @@ def test_an_ambiguous_form_is_refused_and_the_advice_works(host, text, cause, as
     assert [run["x"] for run in filling.combinations(advised)] == as_text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -146,6 +147,7 @@ def as_kubernetes_jobs(host, words, count):
         host.call(*container["command"], *map(expanded, container["args"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "shell"),
     [

@@ -19,6 +19,7 @@ STATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", STATES)
 def test_states_agree_in_json_and_in_the_table(host, machine):
     states = STATES[machine].split()

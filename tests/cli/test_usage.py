@@ -7,6 +7,7 @@ from gpupin.base.units import GIB, parse_duration, parse_size
 from gpupin.gpus.placement.request import make_request
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "advice"),
     [

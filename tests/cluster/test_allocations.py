@@ -132,6 +132,7 @@ def test_pals_without_a_size_is_never_taken_for_separate_jobs(host):
     assert "--nodes" in host.refusal("launch", "true", **pals)
 
 
+@pytest.mark.slow
 def test_a_real_mpirun_inside_a_pbs_job(host):
     needs("mpirun.mpich")
     result = host.call(

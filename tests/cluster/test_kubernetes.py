@@ -11,6 +11,7 @@ from support import AWKWARD, TRAIN_SHARDED, eventually, trained_together
 SUBMIT = ["submit", "k8s", "--nodes", "2", "--gpus", "2", "--image", "trainer:1", "--name", "train"]
 
 
+@pytest.mark.slow
 def test_pods_are_scheduled_train_together_and_take_their_service_along(host, kubectl):
     options = [
         "--cpus",
@@ -62,6 +63,7 @@ def test_pods_are_scheduled_train_together_and_take_their_service_along(host, ku
     eventually(lambda: '"reason": "PodFailurePolicy"' in kubectl("get", "job", "train", "-o", "json"))
 
 
+@pytest.mark.slow
 def test_a_lone_pod_on_a_dead_node_is_replaced(host, kubectl):
     """No kubelet confirms the pod's end here, which is just how a dead node behaves."""
 
@@ -96,6 +98,7 @@ def test_an_evicted_pod_gets_its_grace_and_does_not_succeed(host, options):
     assert pod["terminationGracePeriodSeconds"] == 310
 
 
+@pytest.mark.slow
 def test_a_replacement_waits_for_the_old_pods_checkpoint_and_knows_its_count(host):
     _, job = start_pod(
         host, "--retries=2", "--grace=0s", "printenv", "TORCHELASTIC_RESTART_COUNT", failures="2"

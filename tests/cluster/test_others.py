@@ -10,6 +10,7 @@ from support import TRAIN_SHARDED, trained_together
 from gpupin.command.launcher.owner.host import reserve_port
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mpirun", ["mpirun.openmpi --allow-run-as-root --oversubscribe", "mpirun.mpich"])
 def test_under_a_real_mpirun(host, mpirun):
     needs(mpirun.split()[0])
@@ -70,6 +71,7 @@ def test_kubeflows_variables_need_no_options(host):
     assert (plan["ranks"][0]["env"]["MASTER_PORT"], plan["run_id"]) == ("23456", "localhost-23456")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("node", "words"), [("0", "not all 2 ranks came to"), ("1", "could not reach rank 0 at")]
 )

@@ -50,6 +50,7 @@ def test_a_stranger_does_not_end_a_job_that_is_restarting(host, port):
     assert [node(host, 1, master, "--run-id=ours", *words).finish(), first.finish()] == [0, 0]
 
 
+@pytest.mark.slow
 def test_across_nodes_only_the_masters_address_is_open(host, port):
     script, master = host.script(LISTENERS), f"127.0.0.2:{port}"
     first = node(host, 0, master, script)
@@ -72,6 +73,7 @@ def test_a_detached_node_returns_before_the_others_have_come(host, port):
     host.gpupin("wait", "1-2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [

@@ -63,6 +63,7 @@ def cluster(host, slurm_cluster):
     return Cluster(host, slurm_cluster)
 
 
+@pytest.mark.slow
 def test_a_job_is_carried_past_its_time_limit(cluster, host):
     job = cluster.submit("--nodes=2", "--time=1m", "--retries=1", host.script(TRAINER), "SIGUSR1")
     assert cluster.final_state(job) == "COMPLETED"
@@ -70,6 +71,7 @@ def test_a_job_is_carried_past_its_time_limit(cluster, host):
     assert sorted(cluster.lines(job)) == sorted(expected * 2), cluster.log(job)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_cut_short_is_never_completed_and_a_cancelled_one_stays_so(cluster, host):
     script = host.script(TRAINER)
     warned = cluster.submit("--requeue", "--signal=USR1@60", script, "SIGUSR1")
@@ -86,6 +88,7 @@ def test_a_job_that_is_cut_short_is_never_completed_and_a_cancelled_one_stays_so
     assert cluster.lines(cancelled) == ["start 0", "saved on SIGTERM"]
 
 
+@pytest.mark.slow
 def test_a_job_that_is_pre_empted_resumes_in_the_same_log(cluster, host):
     job = cluster.submit("--partition=spare", "--gpus=2", "--retries=1", host.script(TRAINER), "SIGTERM")
     cluster.started(job, ranks=2)
@@ -95,6 +98,7 @@ def test_a_job_that_is_pre_empted_resumes_in_the_same_log(cluster, host):
     assert cluster.lines(job).count("start 1") == 2
 
 
+@pytest.mark.slow
 def test_an_array_retries_only_the_run_that_fails(cluster, host):
     script = host.script("""
         import os, sys

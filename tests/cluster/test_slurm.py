@@ -34,11 +34,13 @@ def shown(output):
     return [" ".join(line) for line in lines]
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_gpus_train_from_srun(slurm):
     result = slurm("srun -N2 --gres=gpu:2 gpupin launch --strict", TRAIN_SHARDED)
     assert trained_together(result.stdout, 4) == FOUR
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_gpus_train_from_submit_and_text_stays_text(slurm, host):
     options = "gpupin submit slurm --nodes 2 --gpus 2 --cpus 2 --mem 1G --time 10m --partition gpu --comment=x --strict"
     result = slurm(options, TRAIN_SHARDED, *AWKWARD)
@@ -74,6 +76,7 @@ def test_a_batch_script_without_srun_reaches_all_nodes(slurm, host):
     assert shown((host.folder / "out").read_text()) == EVERYWHERE
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_node_ends_sleeping_ranks_on_the_other(slurm):
     script = "[ $RANK = 3 ] && exit 7; trap '' TERM; sleep 3000"
     result = slurm("srun -N2 --gres=gpu:2 gpupin launch --grace 1s sh -c", script, status=None)
@@ -87,6 +90,7 @@ def test_a_task_that_refuses_ends_those_that_would_wait_for_it(slurm):
     assert "try: srun --nodes=2 --ntasks-per-node=1 --gpus-per-node=2" in result.stderr
 
 
+@pytest.mark.slow
 def test_slurms_warning_signal_reaches_each_rank_once(slurm, host):
     script = host.script("""
         import os, signal, time
@@ -105,6 +109,7 @@ def test_slurms_warning_signal_reaches_each_rank_once(slurm, host):
     assert (host.folder / f"slurm-{number}.out").read_text().count("got 1") == 4
 
 
+@pytest.mark.slow
 def test_forty_runs_share_the_allocation_by_claims(slurm, host):
     del host.env["GPUPIN_SIMULATE"]
     use = "mkdir on$CUDA_VISIBLE_DEVICES && echo $CUDA_VISIBLE_DEVICES $GPUPIN_RUN_ID && rmdir on$CUDA_VISIBLE_DEVICES"
@@ -154,6 +159,7 @@ def from_inside(host, slurm_cluster, outer, *words):
     assert terminal.exitstatus == 0, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("outer", "line"),
     [
@@ -174,6 +180,7 @@ def test_sbatch_from_inside_a_job_behaves_as_from_the_login_node(slurm, slurm_cl
     assert output.count("starting a step") == (not line.startswith("srun"))
 
 
+@pytest.mark.slow
 def test_tasks_find_their_ranks_in_a_job_that_an_interactive_shell_submitted(slurm, slurm_cluster, host):
     script = host.script(f"#!/bin/sh\nsrun -n2 {sys.executable} {TRAIN_SHARDED}", "job.sh")
     host.env["PYTHONPATH"] = SITE  # this turns the simulator on
@@ -200,6 +207,7 @@ def test_submit_passes_on_nothing_of_the_job_around_it(slurm, slurm_cluster, hos
     assert shown(output) == EVERYWHERE and "SLURM_" not in output
 
 
+@pytest.mark.slow
 def test_doctor_tests_each_node_alone_and_leaves_its_step_running(slurm):
     report = slurm("srun -N2 --gres=gpu:2 gpupin doctor --test", status=None).stdout
     assert report.count("right across GPU 6,7") == 2

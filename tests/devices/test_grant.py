@@ -6,12 +6,14 @@ RTX_4090 = "GPU-6b4cb242-4a23-d596-2217-beaddbc496cb"
 V100_6 = "GPU-0fd630f1-f29d-0da9-953f-48f1a09f76b5"
 
 
+@pytest.mark.slow
 def test_the_choice_stays_inside_the_inherited_mask(host):
     assert host.mask(CUDA_VISIBLE_DEVICES="0,6,7") == "6"
     assert host.mask("--gpus", "all", CUDA_VISIBLE_DEVICES="6,5") == "5,6"
     assert "none is idle" in host.refusal("run", "true", CUDA_VISIBLE_DEVICES="0,1")
 
 
+@pytest.mark.slow
 def test_on_means_nvidia_smis_number_and_cuda_n_a_place_in_the_grant(host):
     assert host.mask("--on", "5", CUDA_VISIBLE_DEVICES="6,5") == "5"
     assert host.mask("--on", "cuda:0", CUDA_VISIBLE_DEVICES="6,5") == "6"

@@ -21,6 +21,7 @@ numbers_only = st.lists(st.integers(0, 4).map(str), max_size=5)
 uuids_only = st.lists(st.sampled_from([*UUIDS, "GPU-a", "GPU-ab", "GPU-1", "GPU-f"]), max_size=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(st.one_of(st.lists(entries, max_size=5), numbers_only, uuids_only).map(",".join))
 def test_masks_are_read_as_torch_reads_them(mask):

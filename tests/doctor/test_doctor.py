@@ -33,6 +33,7 @@ def build(host, cuda="12.4", available=True, architectures=("sm_70", "sm_80")):
     host.script(BUILD.format(cuda=cuda, available=available, architectures=list(architectures)), "torch.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "expected"),
     [
@@ -49,6 +50,7 @@ def test_machines(host, doctor, machine, expected):
     assert doctor() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "cause"),
     [
@@ -66,6 +68,7 @@ def test_a_slurm_job_without_gpus_is_told_how_to_ask(host, doctor):
     assert "--gres" in host.gpupin("doctor", status=1, SLURM_JOB_ID="7").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("torch", "causes"),
     [
@@ -81,6 +84,7 @@ def test_builds(host, doctor, torch, causes):
     assert doctor() == causes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -103,12 +107,14 @@ for _ in range({}):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reads", "causes"), [(20, []), (6000, ["slow-torch"])])
 def test_a_slow_disk_is_not_a_broken_torch(host, doctor, reads, causes):
     host.script(READS_SLOWLY.format(reads) + (host.folder / "torch.py").read_text(), "torch.py")
     assert doctor("--timeout", "1s") == causes
 
 
+@pytest.mark.slow
 def test_the_installed_cpu_build_beside_a_healthy_gpu(host, doctor):
     if pytest.importorskip("torch").version.cuda:
         pytest.skip("needs torch's CPU build")
@@ -145,6 +151,7 @@ distributed.all_reduce = lambda _: time.sleep(600 * eval(os.environ["HANGS"]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hangs", "cause"),
     [("'NCCL_P2P_DISABLE' not in os.environ", "peer-to-peer"), ("True", "collective-timeout")],

@@ -132,6 +132,7 @@ def toolkit(host, release, newest_gcc=99, architectures="compute_86"):
     return str(home)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tools", "env", "obstacle"),
     [
@@ -151,6 +152,7 @@ def test_a_chosen_toolkit_is_compared_with_torch(host, site, tools, env, obstacl
     assert ("the tools fit" in facts) == (obstacle is None)
 
 
+@pytest.mark.slow
 def test_a_toolkit_that_nobody_chose_is_a_finding_only_if_a_build_is_needed(host, site):
     path = f"{toolkit(host, '11.8')}/bin:{host.env['PATH']}"
     findings, facts = doctor(host, PATH=path)
@@ -166,6 +168,7 @@ def test_a_fitting_toolkit_on_the_path_is_the_fix(host, site):
     assert found["fix"] in (f"export CUDA_HOME={good}", "export CUDA_HOME=/usr/local/cuda-12.4")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc")
 def test_the_architectures_that_nvcc_really_writes(host):
     source = host.script("__global__ void kernel(float* x) { *x = 1; }", "kernel.cu")

@@ -21,6 +21,7 @@ CRASHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", CRASHES)
 def test_the_explanation_follows_the_traceback_and_the_saved_log_agrees(host, cause):
     script = host.script(f"import torch\n{CRASHES[cause]}")
@@ -30,6 +31,7 @@ def test_the_explanation_follows_the_traceback_and_the_saved_log_agrees(host, ca
     assert [finding["cause"] for finding in saved] == [cause]
 
 
+@pytest.mark.slow
 def test_a_rank_s_gpu_0_is_its_own_card(host):
     script = host.script(f"import os, torch\nif os.environ['RANK'] == '1': {FILL}")
     log = host.gpupin("launch", "--simulate", "4x128MiB", "--on", "2,3", "--isolate", script, status=1).stderr
@@ -38,6 +40,7 @@ def test_a_rank_s_gpu_0_is_its_own_card(host):
     assert log.splitlines()[-1].startswith("gpupin: rank 1 failed first")
 
 
+@pytest.mark.slow
 def test_on_a_terminal_too_it_says_that_the_batch_is_not_the_cause(host):
     words = ["run", "--quiet", "--simulate", "4x128MiB", "--on", "2", host.script(LARGE_MODEL)]
     with pexpect.spawn(GPUPIN, words, env=host.env, timeout=PATIENCE, encoding="utf-8") as job:
@@ -84,6 +87,7 @@ def test_an_abort_in_nccls_watchdog_does_not_hide_the_cuda_error(host, raised):
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failure", "ending"),
     [
@@ -98,12 +102,14 @@ def test_a_nested_torchrun_ends_with_its_worker_s_error(host, failure, ending):
     assert stderr.splitlines()[-1].endswith(ending)
 
 
+@pytest.mark.slow
 def test_on_a_terminal_too_a_nested_torchrun_ends_with_its_worker_s_error(host):
     words = ["run", "--on", "2,3", *TORCHRUN, host.script("raise KeyError('label')")]
     with pexpect.spawn(GPUPIN, words, env=host.env, timeout=PATIENCE, encoding="utf-8") as job:
         assert job.read().splitlines()[-1].endswith("KeyError: 'label'")
 
 
+@pytest.mark.slow
 def test_the_installed_torch_s_own_words_for_misused_wrappers(host):
     code = """
         import json, torch, traceback

@@ -72,6 +72,7 @@ def test_a_named_run_is_never_rerun_beside_itself(host):
     assert "job 2 is still running" in host.refusal("rerun", "1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["-d", "--each=n=1"])
 def test_rerun_has_the_first_environment_and_umask(host, option):
     host.call("sh", "-c", f"umask 077; gpupin run {option} sh -c 'echo $NOTE $(umask)' {{n}}", NOTE="first")

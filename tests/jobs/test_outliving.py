@@ -40,6 +40,7 @@ def test_usr1_and_usr2_reach_a_sweeps_running_runs_and_harm_no_waiting_job(host)
     assert [host.log(n).count("\nsaved") for n in (1, 2, 3, 4)] == [2, 2, 0, 0]
 
 
+@pytest.mark.slow
 def test_runs_outlive_a_reinstall_and_start_only_with_their_hooks(host):
     package = host.with_own_installation()
     host.script("import sys; sys.exit('gpupin.in_job.boot.startup' not in sys.modules)", "hooked.py")
@@ -108,6 +109,7 @@ def test_a_cleaner_of_empty_files_does_not_undo_a_stop(host):
     assert host.states() == ["done", "done", "stopped"]
 
 
+@pytest.mark.slow
 def test_jobs_keep_their_numbers_records_and_logs_when_the_state_folder_is_removed(host):
     three_runs(host)
     (host.folder / "state").rename(host.folder / "removed")
@@ -146,6 +148,7 @@ def machine(host):
     return call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", [None, "02:00:00:00:00:01"], ids=["in a container", "on a machine"])
 def test_jobs_are_found_after_the_host_is_renamed(host, machine, card):
     machine("run", "-d", *UNTIL_GO, name="before", card=card)

@@ -20,6 +20,7 @@ def small_disk(host):
         yield disk
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["No space left", "Read-only"])
 def test_without_room_a_foreground_job_runs_and_a_detached_one_is_refused(host, small_disk, trouble):
     if trouble == "Read-only":
@@ -87,6 +88,7 @@ def test_a_running_job_with_a_damaged_record_can_be_stopped(host):
     assert host.states() == ["stopped"]
 
 
+@pytest.mark.slow
 def test_after_a_reboot_a_job_is_lost_and_whoever_has_its_pid_is_left_alone(host):
     host.has("gpu\n").detach(*UNTIL_GO)
     before = json.loads((host.records / "1" / "job.json").read_text())
@@ -104,6 +106,7 @@ def test_jobs_that_start_together_get_different_numbers(host):
     host.gpupin("wait", "1-14")
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(st.characters())), st.text())
 def test_any_text_survives_in_a_record(command, error):
     record = Record(1, command=command, gpus=[], error=error)

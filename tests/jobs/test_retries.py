@@ -77,6 +77,7 @@ def test_after_a_hardware_fault_the_job_waits_for_another_card(host):
     assert job.finish() == 0 and job.out.split()[-1] == "0,2"
 
 
+@pytest.mark.slow
 def test_a_stall_shows_each_ranks_stack_and_fails_the_attempt(host):
     script = host.script("""
         import os, time
@@ -98,6 +99,7 @@ def test_a_stall_shows_each_ranks_stack_and_fails_the_attempt(host):
     assert host.jobs()[1]["cause"] == "stall"
 
 
+@pytest.mark.slow
 def test_stall_sees_the_lines_of_a_c_program_which_still_sees_no_terminal(host):
     source = r"""
         #include <stdio.h>
@@ -110,6 +112,7 @@ def test_stall_sees_the_lines_of_a_c_program_which_still_sees_no_terminal(host):
     assert job.finish() == 0
 
 
+@pytest.mark.slow
 def test_neither_a_progress_bar_nor_ctrl_z_is_a_stall(host):
     script = "for i in $(seq 16); do printf .; sleep 0.25; done"
     job = host.start("run", "--stall=3s", "sh", "-c", script).expect("..")
@@ -128,6 +131,7 @@ def node(host):
         )
 
 
+@pytest.mark.slow
 def test_two_nodes_restart_together_and_torch_gets_its_port(host, node):
     script = host.script("""
         import os, sys, time
@@ -143,6 +147,7 @@ def test_two_nodes_restart_together_and_torch_gets_its_port(host, node):
     assert [(job.finish(), job.out) for job in nodes] == [(0, "1 2.0\n")] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_node_that_has_finished_restarts_too_and_all_fail_in_the_end(node, failing):
     script = f"echo {COUNT}; [ $RANK != {failing} ] || {{ sleep 0.5; exit 3; }}"
@@ -171,6 +176,7 @@ def test_a_replaced_pod_joins_the_others_at_their_count(host, node, evicted):
     assert [(job.finish(), job.out[-6:]) for job in pods] == [(0, "try 1\n")] * 2
 
 
+@pytest.mark.slow
 def test_a_silent_node_has_not_stalled_while_another_writes(node):
     script = "for i in $(seq 18); do [ $RANK = 0 ] || echo step; sleep 0.25; done"
     nodes = [node(rank, "--stall=3s", "sh", "-c", script) for rank in (0, 1)]

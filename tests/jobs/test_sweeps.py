@@ -80,6 +80,7 @@ def test_runs_that_claim_nothing_go_one_at_a_time(host, where):
     assert host.states() == ["done"] * 3
 
 
+@pytest.mark.slow
 def test_a_faulty_card_does_not_use_up_the_sweep(host):
     script = host.script("""
         import os, time

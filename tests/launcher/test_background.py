@@ -27,6 +27,7 @@ HELPERS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "status"),
     [
@@ -49,6 +50,7 @@ def test_the_job_and_its_claim_last_until_the_work_ends(host, script, status):
     assert host.states() == ["failed" if status else "done"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [["sh", "-c", "python script.py; true"], ["sh", "-c", "python script.py &"], ["--no-hooks", "script.py"]],
@@ -63,6 +65,7 @@ def test_a_script_may_kill_its_monitor_as_it_ends(host):
     host.gpupin("run", "bash", "-c", "trap 'kill $(jobs -p)' EXIT; sleep 600 & python -c pass")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_signals_reach_the_work_once(host, kill):
     job = host.start("run", "--grace=600s", "sh", "-c", f"python {host.script(WORK)} 0 &")
@@ -74,6 +77,7 @@ def test_signals_reach_the_work_once(host, kill):
     assert (job.finish(), job.out.count("got"), host.states()) == (143, 2, ["stopped"])
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_the_time_limit_end_the_work(host):
     job = host.start("run", "sh", "-c", "sleep 600 &").expect(WAITS)
     os.killpg(job.pid, signal.SIGINT)

@@ -44,6 +44,7 @@ def engines(host):
     return lambda: sorted(path.stem for path in host.folder.glob("*.container"))
 
 
+@pytest.mark.slow
 def test_a_container_gets_exactly_the_jobs_gpus_or_its_own_choice_among_them(host, engines):
     uuid = host.gpus()[6]["uuid"]
     expected = {

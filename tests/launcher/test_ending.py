@@ -74,6 +74,7 @@ def test_a_signal_is_named(host):
     assert "killed by SIGKILL" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "last"),
     [
@@ -120,6 +121,7 @@ def test_signals_reach_each_rank_once(host, to_group):
     assert sorted(got) == sorted(f"got {number:d} on {rank}" for number in numbers for rank in (0, 1))
 
 
+@pytest.mark.slow
 def test_after_a_signal_a_rank_may_finish_its_checkpoint(host):
     script = "[ $RANK = 0 ] && trap 'sleep 4; echo saved; exit' TERM; echo ready; while :; do sleep 0.1; done"
     job = host.start(*TWO_RANKS, "sh", "-c", script).expect("ready", 2)
@@ -174,6 +176,7 @@ def test_what_a_python_leaves_running_is_stopped(host):
     assert "left running were stopped" in job.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["run", "launch"])
 @pytest.mark.parametrize("name", ["TERM", "HUP", "INT"])
 def test_a_job_that_saves_and_exits_with_0_when_told_to_end_has_not_completed(host, verb, name):
@@ -212,6 +215,7 @@ def test_a_signal_to_the_group_is_not_followed_by_another_when_one_rank_dies_of_
     assert "failed" not in job.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TERM", "INT", "QUIT"])
 def test_a_signal_to_the_group_while_ranks_still_start_reaches_each_once(host, name):
     script = f"""
@@ -258,6 +262,7 @@ def test_errors_that_ranks_handled_are_not_blamed(host):
     assert "rank 1 failed first" in host.gpupin(*TWO_RANKS, script, status=137).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TERM", "USR1"])
 def test_a_script_whose_wrapper_died_of_the_groups_signal_may_finish_its_checkpoint(host, name):
     inner = f"trap 'trap - {name}; sleep 2; echo saved; exit' {name}; echo ready; while :; do sleep 0.1; done"
@@ -267,6 +272,7 @@ def test_a_script_whose_wrapper_died_of_the_groups_signal_may_finish_its_checkpo
     assert "saved" in job.out
 
 
+@pytest.mark.slow
 def test_a_rank_that_has_raised_is_not_kept_alive_by_its_threads(host):
     script = host.script("""
         import concurrent.futures, os, time

@@ -13,6 +13,7 @@ def test_output_that_cannot_be_written_is_a_failure(host, verb):
     assert host.call("sh", "-c", f"gpupin {verb} echo result >/dev/full 2>&1", status=None).returncode != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["-n 12", "-n 16", "-n 20", "-v 100000 -s 60000"])
 def test_too_few_descriptors_or_too_little_memory_give_a_message(host, limit):
     result = host.call("bash", "-c", f"ulimit {limit}; exec gpupin launch --gpus all true", status=None)

@@ -32,6 +32,7 @@ def test_head_ends_the_job_quietly(host, verb):
     assert (result.stdout, result.stderr) == ("y\n141\n", "")
 
 
+@pytest.mark.slow
 def test_an_endless_line_is_passed_on_as_it_comes(host):
     job = host.start(
         "launch", "--log-dir", "logs", "sh", "-c", "head -c 30000000 /dev/zero; read x", stdin=-1

@@ -1,8 +1,10 @@
 import os
 
+import pytest
 from soak import VICTIMS, soak
 
 
+@pytest.mark.slow
 def test_random_faults_leave_nothing_behind_and_no_gpu_is_given_twice(host):
     struck, faults = soak(host, jobs=30, seed=1)
     assert faults == []

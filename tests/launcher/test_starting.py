@@ -138,6 +138,7 @@ def test_launch_inside_a_rank_is_that_rank(host):
     ]
 
 
+@pytest.mark.slow
 def test_launch_inside_a_rank_of_torchrun_is_that_rank(host):
     torchrun = [
         SCRIPTS / "torchrun",

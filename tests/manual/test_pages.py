@@ -37,6 +37,7 @@ def page_named(name):
     return next(page for page in PAGES if page.stem == name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -60,6 +61,7 @@ def test_commands_and_scripts(host, name):
     Reader(host).follow(page_named(name))
 
 
+@pytest.mark.slow
 def test_a_day_on_a_shared_machine(host, monkeypatch):
     from jupyter_client.manager import start_new_kernel
 
@@ -80,6 +82,7 @@ def test_a_day_on_a_shared_machine(host, monkeypatch):
     assert host.gpus()[2]["state"] == "free"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FRAGMENTS)
 def test_fragments_make_a_program(host, name):
     Reader(host)
@@ -90,6 +93,7 @@ def test_fragments_make_a_program(host, name):
     host.gpupin("launch", "--simulate", "2", "--gpus", "2", "--strict", script)
 
 
+@pytest.mark.slow
 def test_the_tests_and_settings_in_the_manual(host):
     ((_, tests),), machine = (
         blocks("docs/guides/testing.md"),

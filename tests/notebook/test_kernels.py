@@ -33,6 +33,7 @@ def server(host):
         client.stop_channels()
 
 
+@pytest.mark.slow
 def test_a_refused_mask_raises_in_its_cell_and_warnings_show_there(server):
     job, new_kernel = server
     kernel, other = new_kernel(), new_kernel()

@@ -52,6 +52,7 @@ def test_it_takes_every_option_of_the_command_that_starts_a_job(host):
     assert "no option dry_run=" in host.python(CATCH.format(call="int, dry_run=True")).stdout
 
 
+@pytest.mark.slow
 def test_the_notebook_in_a_real_kernel(host, kernel):
     import nbformat
 
@@ -78,11 +79,13 @@ def test_the_notebook_in_a_real_kernel(host, kernel):
     eventually(lambda: not any(alive(process.pid) for process in family))
 
 
+@pytest.mark.slow
 def test_inside_a_rank_launch_is_that_rank(host):
     script = host.script("import gpupin; print(gpupin.launch(lambda: gpupin.init().rank, gpus=8))")
     assert host.gpupin("launch", "--cpu", "--nproc", "2", script).stdout == "[0, 1]\n" * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("simulate", [None, 3], ids=["claimed", "simulated"])
 def test_optunas_trials_get_a_gpu_each(host, simulate):
     """The first three trials wait for each other, so they must run at once. The fourth has to queue."""

@@ -1,6 +1,8 @@
 import os
 import sys
 
+import pytest
+
 START_CUDA = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
 
 
@@ -55,12 +57,14 @@ def test_after_cuda_has_started_only_the_same_request_passes(host):
     assert "pin() came too late" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_loaded_but_not_started_is_not_too_late(host):
     host.with_cuda_driver()
     assert "GPU 2" in host.python("import ctypes, gpupin; ctypes.CDLL('libcuda.so.1'); gpupin.pin()").stderr
     assert "too late" in host.python(f"{START_CUDA}; import gpupin; gpupin.pin()", status=1).stderr
 
 
+@pytest.mark.slow
 def test_workers_that_run_the_script_again_inherit_the_pin(host):
     result = host.python("""
         import multiprocessing, gpupin

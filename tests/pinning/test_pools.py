@@ -90,6 +90,7 @@ def test_after_cuda_has_started_a_later_block_waits_for_the_same_gpu(host):
     assert job.out == "between\n2\n" and "pin() came too late" in job.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["listed", "hidden"])
 def test_leftover_contexts_do_not_block_siblings(host, context):
     result = run_pool(host, CONTEXT=context)
@@ -123,6 +124,7 @@ fork = multiprocessing.get_context("fork")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -136,6 +138,7 @@ def test_a_task_never_takes_a_gpu_that_another_worker_holds_for_life(host, code)
     assert "other workers have pinned GPU 0" in stderr and "`with gpupin.pin(wait=True):`" in stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_can_get_its_turn_or_holds_up_no_task_waits(host):
     """Each of the three pairs has a GPU of its own, which one of the pair holds for longer than a task would wait."""
     code = """
@@ -151,6 +154,7 @@ renewed.get(), initialized.map(trial, [0, 0])
     assert "Error" not in host.has("gpu\n" * 3).python(FOR_LIFE.format(code)).stderr
 
 
+@pytest.mark.slow
 def test_a_pool_that_cannot_finish_says_why(host):
     stderr = run_pool(host, machine="gpu\nmode exclusive\n", CONTEXT="listed", status=1).stderr
     assert "this task can never get one" in stderr and "maxtasksperchild=1" in stderr

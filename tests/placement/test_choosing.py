@@ -75,6 +75,7 @@ def test_all_takes_busy_gpus_but_no_lost_one(host, everything):
     assert "leaving out GPU 1: lost" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "options", "reason"),
     [

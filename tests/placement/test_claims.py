@@ -14,6 +14,7 @@ FIRST_UUID = "GPU-9e3779b9-0000-4000-8000-000000000000"
 EXCLUSIVE_USE = 'mkdir "on$CUDA_VISIBLE_DEVICES" && sleep 0.1 && rmdir "on$CUDA_VISIBLE_DEVICES"'
 
 
+@pytest.mark.slow
 def test_fifty_waiting_jobs_share_no_gpu_and_all_finish(host):
     jobs = [host.start("run", "--wait", "sh", "-c", EXCLUSIVE_USE) for _ in range(50)]
     assert [job.finish() for job in jobs] == [0] * 50
@@ -27,6 +28,7 @@ def winners_of_a_race(host, size):
     return sorted(job.out for job in jobs if job.out)
 
 
+@pytest.mark.slow
 def test_of_fifty_jobs_at_once_three_get_the_three_idle_gpus(host):
     assert winners_of_a_race(host, 50) == ["holding 2\n", "holding 5\n", "holding 6\n"]
 

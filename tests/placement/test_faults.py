@@ -43,6 +43,7 @@ def waiter(host, place, *words):
     return host.start("run", "--wait", *words).expect(f"place {place}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delete", [delete_files, delete_folder])
 def test_a_claim_holds_before_its_file_is_restored(host, delete):
     frozen = freeze(host.has("gpu\n").hold("--run-id", "first", "--memory", "10G").expect("holding"))
@@ -56,6 +57,7 @@ def test_a_claim_holds_before_its_file_is_restored(host, delete):
             process.resume()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delete", [delete_files, delete_folder])
 def test_the_queue_keeps_its_order_and_gets_its_files_back(host, delete):
     holder = host.has("gpu\n").hold().expect("holding")
@@ -155,6 +157,7 @@ def test_a_wait_that_ends_during_an_error_names_it(host):
     assert "differ in version" in job.err.split("after waiting 3s")[1]
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_fails_the_waiters_that_need_it_and_no_others(host):
     holder = host.has(THREE).hold("--gpus", "3").expect("holding")
     hopeless = [waiter(host, 1, "--gpus", "3", "true"), waiter(host, 2, "--on", "0", "true")]

@@ -124,6 +124,7 @@ def test_a_gpu_that_is_surely_idle_beats_a_guess(host):
     assert host.has(machine("grace-hopper", "gpu\n")).mask() == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["--on=6,7", "--on=0 --wait"])
 def test_a_job_that_runs_or_waits_leaves_the_other_gpus_asleep(host, options):
     log = host.folder / "opened"

@@ -27,6 +27,7 @@ def user(host):
     return gpupin
 
 
+@pytest.mark.slow
 def test_a_sweep_cannot_starve_another_user_and_each_has_own_jobs(host, user):
     (order := host.has("gpu\n").folder / "order").touch()
     order.chmod(0o666)
@@ -44,6 +45,7 @@ def test_a_sweep_cannot_starve_another_user_and_each_has_own_jobs(host, user):
     assert [name for name in ran if name[0] == "a"] == ["a1", "a2", "a3", "a4", "a5"]
 
 
+@pytest.mark.slow
 def test_per_user_leaves_cards_to_others(host, user):
     host.has(idle_gpus(4)).script("per_user = 2", "gpupin.toml")
     assert "allows each user 2 GPUs" in host.refusal("run", "--gpus=3", "true")
@@ -72,6 +74,7 @@ def test_a_newcomer_passes_a_user_who_is_being_served_but_not_one_who_waits_with
         assert [waiter.id for waiter in in_turn(waiters, waiters)] == order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", [b"spare = [0]", b'\xef\xbb\xbfspare = "0"\r\n', b"spare = 0"])
 def test_a_spare_gpu_is_taken_only_by_name(host, text):
     (host.has(idle_gpus(2)).folder / "gpupin.toml").write_bytes(text)
@@ -79,6 +82,7 @@ def test_a_spare_gpu_is_taken_only_by_name(host, text):
     assert "keeps it spare" in host.refusal("run", "--gpus=2", "true")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "named"),
     [

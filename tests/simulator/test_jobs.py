@@ -41,6 +41,7 @@ STRAY = """
 """
 
 
+@pytest.mark.slow
 def test_the_report_names_each_gpu_its_first_line_and_its_peak(host):
     stderr = host.gpupin(*RANKS, host.script(STRAY)).stderr
     assert sorted(re.findall(r"simulated: (rank \d) touched (.*), peak (.*), first at (\S+):", stderr)) == [
@@ -50,6 +51,7 @@ def test_the_report_names_each_gpu_its_first_line_and_its_peak(host):
     ]
 
 
+@pytest.mark.slow
 def test_strict_fails_the_job_even_if_the_script_would_swallow_it(host):
     stderr = host.gpupin(*RANKS, "--strict", host.script(STRAY), status=1).stderr
     last = stderr[stderr.rindex("gpupin: ") :]
@@ -57,6 +59,7 @@ def test_strict_fails_the_job_even_if_the_script_would_swallow_it(host):
     assert 'script.py:6: torch.ones(1, device="cuda:0")' in last
 
 
+@pytest.mark.slow
 def test_memory_held_by_others_is_not_free_and_spawned_workers_report(host):
     host.script('[[gpu]]\nname = "Small"\nmemory = "64MiB"\nused = "60MiB"', "machine.toml")
     script = host.script("""
@@ -76,6 +79,7 @@ def test_memory_held_by_others_is_not_free_and_spawned_workers_report(host):
     assert "touched cuda:0 = GPU 0" in result.stderr
 
 
+@pytest.mark.slow
 def test_pin_turns_the_simulator_on_and_knows_when_it_is_too_late(host):
     script = """
         import gpupin, torch
@@ -89,6 +93,7 @@ def test_pin_turns_the_simulator_on_and_knows_when_it_is_too_late(host):
     assert "too late" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_thread_that_is_older_than_torch_sees_the_simulator(host):
     script = host.script("""
         from concurrent.futures import ThreadPoolExecutor

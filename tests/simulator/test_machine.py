@@ -56,6 +56,7 @@ def test_a_file_as_windows_saves_it(host, encoding):
     assert len(host.gpus(GPUPIN_SIMULATE="machine.toml")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "complaint"),
     [

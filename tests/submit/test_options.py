@@ -10,6 +10,7 @@ from gpupin.command.launcher.options import OPTIONS
 OWN = ("gpus", "memory", "nodes", "run-id", "time", "retries")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", [o for o in OPTIONS if o.name not in OWN], ids=lambda option: option.name)
 def test_an_option_of_launch_never_becomes_a_directive(host, option):
     word = f"--{option.name}=1" if option.metavar else f"--{option.name}"

@@ -137,6 +137,7 @@ def run_pytest(host, suite, *options, status, **env):
     return host.call(sys.executable, "-m", "pytest", *options, status=status, COLUMNS="200", **env).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [[], pytest.param(["-n2"], marks=pytest.mark.slow)], ids=["alone", "xdist"])
 def test_a_whole_suite(tmp_path, libraries, extra):
     pytest.importorskip("pytest_cov")
@@ -185,15 +186,18 @@ def test_real_gpus_are_chosen_and_claimed(host):
     assert "tests on real GPUs: 1" in output
 
 
+@pytest.mark.slow
 def test_forcing_real_gpus_where_there_are_none_fails(host):
     assert "driver is not loaded" in run_pytest(host.has("no-driver"), SHOW_MASK, "--gpupin=real", status=1)
 
 
+@pytest.mark.slow
 def test_forcing_simulation_ignores_real_gpus_and_the_mask(host):
     output = run_pytest(host, SHOW_MASK, "-s", "--gpupin=simulated", status=0, CUDA_VISIBLE_DEVICES="5")
     assert output.count("mask 0,1 0") == 2
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_pytest(host):
     host.script(
         "import os, time, pytest\n@pytest.mark.gpus(1)\ndef test():\n open(f'pid{os.getpid()}', 'w'); time.sleep(600)",
@@ -249,6 +253,7 @@ def test_independent():
 """
 
 
+@pytest.mark.slow
 def test_subtests_skips_properties_and_independent_ranks(host):
     output = run_pytest(host, EASY_TO_MISS, "--gpupin=simulated", "--junitxml=out.xml", status=1)
     for text in [

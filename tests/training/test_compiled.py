@@ -11,7 +11,7 @@ SCRIPT = Path(__file__).with_name("compiled.py")
 @pytest.mark.parametrize(
     ("backend", "names"),
     [
-        pytest.param("aot_eager", ["a loss of several terms", "a step", "mixing"], id="some"),
+        pytest.param("aot_eager", ["a loss of several terms"], id="some"),
         pytest.param("aot_eager", [], id="cpu-2-all", marks=pytest.mark.slow),
         pytest.param("inductor", ["a model that holds its loss"], id="inductor", marks=pytest.mark.slow),
     ],

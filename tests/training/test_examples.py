@@ -44,6 +44,7 @@ def test_a_rank_that_ends_early_in_a_sharded_pass_is_named(host):
     assert "rank 1 is at the end of the script after 1 backward passes" in stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [99, pytest.param(1, marks=pytest.mark.slow)])
 def test_rank_0_outlasts_a_slow_rank_that_still_needs_its_order(host, last):
     script = host.script(f"""
@@ -57,6 +58,7 @@ def test_rank_0_outlasts_a_slow_rank_that_still_needs_its_order(host, last):
     assert "c10d" not in host.gpupin("launch", "--cpu", "--nproc", "3", script).stderr
 
 
+@pytest.mark.slow
 def test_a_rank_that_leaves_its_loop_for_the_scripts_own_barrier_is_named(host):
     script = host.script("""
         import torch, torch.distributed as dist, gpupin
@@ -69,6 +71,7 @@ def test_a_rank_that_leaves_its_loop_for_the_scripts_own_barrier_is_named(host):
     assert "rank 0 waits in torch.distributed.barrier, and rank 1 at a backward" in stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("models", [1, 2], ids=["the last", "an earlier one"])
 def test_ranks_that_end_apart_are_told_even_if_the_model_is_gone(host, models):
     script = host.script(f"""

@@ -41,6 +41,7 @@ def test_the_steps_that_are_left_are_averaged_over_the_ranks_that_take_them(step
     torch.testing.assert_close(copy.deepcopy(model).cpu().state_dict(), alone.state_dict())
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_right_after_its_loop(host):
     script = host.script("""
         import torch, gpupin

@@ -240,6 +240,7 @@ def test_after_a_pass_ranks_that_were_seeded_alike_draw_alike_again():
     assert len(set(everyones(torch.rand(1).item()))) == 2
 
 
+@pytest.mark.slow
 def test_the_history_of_the_scripts_own_batches_does_not_grow_for_ever():
     from gpupin.in_job.training.data.batch_shares import Cut, Pass, Share
 

@@ -21,6 +21,7 @@ def losses(monkeypatch):
     return __import__("losses")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "place",
     [
@@ -71,6 +72,7 @@ def test_with_one_row_for_each_rank_a_number_in_doubt_stops(losses):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.gpus(3, ranks=3, strict=True)
 def test_any_sum_of_exact_terms_on_any_number_of_samples(losses):
     job = gpupin.init()

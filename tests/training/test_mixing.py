@@ -44,6 +44,7 @@ def test_inside_per_rank_mixing_is_averaged_as_under_ddp(s, cases):
     torch.testing.assert_close(model.a.weight.grad.cpu(), alone.a.weight.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_meant", [False, True])
 @pytest.mark.parametrize("how", ["in place", "replaced", "through .data"])
 def test_a_ranks_own_samples_may_enter_a_buffer_only_inside_per_rank(s, cases, how, is_meant):

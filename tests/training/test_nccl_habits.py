@@ -13,6 +13,7 @@ SIMULATED_RANKS = ["launch", "--simulate", "2", "--gpus", "2"]
 two_simulated_ranks = pytest.mark.gpus(2, ranks=2, mode="simulated")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["forward", "backward"])
 def test_a_ranks_cuda_error_is_its_own(host, when):
     """After a kernel has failed, every later CUDA call of that process raises the same error."""
@@ -23,6 +24,7 @@ def test_a_ranks_cuda_error_is_its_own(host, when):
     assert "another rank" not in stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_no_timer_ends_a_rank_that_waits_for_a_slow_one(host):
     """NCCL's destroy_process_group waits for the node's other ranks. Here every timer runs 100 times as fast."""
     script = host.script("""
@@ -140,6 +142,7 @@ def test_a_cuda_graph_that_captures_backward_is_refused(monkeypatch):
         model.bias.mean().backward()
 
 
+@pytest.mark.slow
 def test_all_reduces_overlap_a_compiled_backward(host):
     script = host.script("""
         import torch, torch.distributed as dist, gpupin
@@ -218,6 +221,7 @@ def test_a_group_for_the_buckets_keeps_the_scripts_timeout(backend, minutes):
     assert group._get_backend(torch.device("cuda")).options._timeout == timedelta(minutes=minutes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "reason", "cause"),
     [
@@ -248,6 +252,7 @@ def test_a_ranks_nccl_error_is_its_own(host, kind, reason, cause):
     assert "another rank" not in stderr[stderr.index("gpupin: rank 1 failed first") :]
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_after_its_own_collective_is_named(host):
     """NCCL's all_reduce returns at once, and the host waits later, as in `.item()`."""
     script = host.script("""
@@ -264,6 +269,7 @@ def test_a_rank_that_waits_after_its_own_collective_is_named(host):
     )
 
 
+@pytest.mark.slow
 def test_a_slow_rank_that_has_sent_more_than_the_others_is_left_alone(host):
     """gloo, and NCCL in older releases of torch, count a send as they count a collective."""
     script = host.script("""
@@ -301,6 +307,7 @@ def test_a_bucket_waits_for_a_stream_that_is_new(monkeypatch, as_its_own_context
     assert stream in awaited
 
 
+@pytest.mark.slow
 def test_torchs_own_stream_class_shows_its_switches(host):
     """The simulator's class is written in Python, and torch's in C++."""
     if not hasattr(pytest.importorskip("torch").Stream, "__enter__"):

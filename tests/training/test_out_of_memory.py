@@ -33,6 +33,7 @@ def hungry_in(phase):
     return Scratch.apply
 
 
+@pytest.mark.slow
 @pytest.mark.gpus(2, ranks=2, memory="8MiB", strict=True, mode="simulated")
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("cramped", [[1], [0, 1]], ids=["one rank", "all ranks"])
@@ -85,6 +86,7 @@ def test_the_size_that_fitted_is_remembered_and_other_arguments_stay_whole():
     assert model.bias.grad.item() == pytest.approx(4)
 
 
+@pytest.mark.slow
 def test_if_one_sample_does_not_fit_it_shows_what_does_fill_the_gpu(host):
     host.script('[[gpu]]\nmemory = "64MiB"\nused = "40MiB"', "machine.toml")
     script = host.script("""
@@ -118,6 +120,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.gpus(2, ranks=2, memory="1MiB", strict=True, mode="simulated")
 @pytest.mark.parametrize("name", LOSSES)
 def test_each_piece_counts_as_it_would_in_the_whole_batch(name):

@@ -38,6 +38,7 @@ job.print(json.dumps(results))
 """
 
 
+@pytest.mark.slow
 def test_every_recipe_on_three_ranks(host):
     recipes = [
         text for kind, text in blocks("docs/guides/training.md") if kind == "python" and "launch(" not in text

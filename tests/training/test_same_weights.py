@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import Host
 
 import gpupin
 
@@ -26,6 +25,7 @@ def cases(monkeypatch):
     return __import__("cases")
 
 
+@pytest.mark.slow
 @pytest.mark.gpus(3, ranks=3, strict=True)
 @pytest.mark.parametrize("name", NAMES)
 def test_on_three_gpus(cases, name):
@@ -33,6 +33,7 @@ def test_on_three_gpus(cases, name):
     assert cases.gap(cases.CASES[name], gpupin.init()) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.gpus(3, ranks=3, strict=True)
 def test_any_number_of_samples_in_batches_of_any_size(cases):
     import torch
@@ -52,23 +53,16 @@ def test_any_number_of_samples_in_batches_of_any_size(cases):
     check()
 
 
-@pytest.fixture(scope="module", params=["simulated-2", "cpu-2", "cpu-3"])
-def gaps_by_rank(request, tmp_path_factory, libraries):
-    place, ranks = request.param.split("-")
-    options = (
-        ["--cpu", "--nproc", ranks] if place == "cpu" else ["--simulate", "8", "--gpus", ranks, "--strict"]
-    )
-    host = Host(tmp_path_factory.mktemp("job"), libraries)
-    output = host.gpupin("launch", *options, HERE / "on_ranks.py").stdout
-    lines = [line for line in output.splitlines() if line.startswith("{")]  # some releases of gloo print too
-    assert len(lines) == int(ranks)
-    return [json.loads(line) for line in lines]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_in_a_launched_job(gaps_by_rank, name):
-    if name == "overflow_on_one_rank" and name not in gaps_by_rank[0]:
-        pytest.skip("this torch has no GradScaler for the CPU")
-    (gap,) = {gaps[name] for gaps in gaps_by_rank}
-    assert gap < TOLERANCE
+@pytest.mark.parametrize("place", ["simulated-2", "cpu-2", "cpu-3"])
+def test_in_a_launched_job(host, place):
+    kind, ranks = place.split("-")
+    options = (
+        ["--cpu", "--nproc", ranks] if kind == "cpu" else ["--simulate", "8", "--gpus", ranks, "--strict"]
+    )
+    output = host.gpupin("launch", *options, HERE / "on_ranks.py").stdout
+    # Some releases of gloo print too.
+    first, *others = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert others == [first] * (int(ranks) - 1)
+    assert set(NAMES) - set(first) <= {"overflow_on_one_rank"}  # old releases have no GradScaler for the CPU
+    assert {name: gap for name, gap in first.items() if not gap < TOLERANCE} == {}

@@ -49,6 +49,7 @@ def test_alone_both_calls_keep_the_graph():
     assert x.grad.tolist() == [2, 2]
 
 
+@pytest.mark.slow
 @three_ranks
 @pytest.mark.parametrize("call", ["total", "gather"])
 def test_an_input_gets_one_processes_gradient_even_if_a_rank_has_no_rows(call):
@@ -70,6 +71,7 @@ def test_an_input_gets_one_processes_gradient_even_if_a_rank_has_no_rows(call):
         torch.testing.assert_close(mine.grad.cpu(), gradient[rows])
 
 
+@pytest.mark.slow
 @three_ranks
 @pytest.mark.filterwarnings("error:gpupin")
 @pytest.mark.parametrize("length", [1, 2, 7, 8, 10, 12])
@@ -127,6 +129,7 @@ def test_a_training_loops_running_loss_is_judged_apart_from_the_evaluation(recwa
     assert all("loss = model(x).square().sum()" in text for text in said)
 
 
+@pytest.mark.slow
 def test_naming_total_does_not_change_which_batches_a_rank_gets(host):
     script = host.script("""
         import torch, gpupin

@@ -98,6 +98,7 @@ def in_shared_memory():
         yield Path(folder)
 
 
+@pytest.mark.slow
 def test_a_script_saves_and_reloads_its_checkpoint_and_the_real_one_stays(host, namespaces):
     script = host.script("""
         import os, torch, gpupin
@@ -121,6 +122,7 @@ def test_a_script_saves_and_reloads_its_checkpoint_and_the_real_one_stays(host, 
     assert not any(temporary.iterdir())
 
 
+@pytest.mark.slow
 def test_the_script_sees_its_changes_and_nobody_else_does(host, namespaces, in_shared_memory):
     assert seen_changes(host, fill(host.folder / "files"), GPUPIN) == EVERY_CHANGE
     shutil.rmtree(host.folder / "logs")
@@ -158,6 +160,7 @@ print(by.name)
     assert changes_in(stdout) == EVERY_CHANGE - {"empty"}
 
 
+@pytest.mark.slow
 def test_without_namespaces_the_script_may_not_write(host, landlock, in_shared_memory):
     command = [sys.executable, host.script(LACKING), "overlay"]
     assert seen_changes(host, fill(host.folder / "files"), *command) == set()
@@ -165,6 +168,7 @@ def test_without_namespaces_the_script_may_not_write(host, landlock, in_shared_m
     assert "--allow-writes" in host.call(*command, "verify", "--cpu", "touch", "made", status=2).stdout
 
 
+@pytest.mark.slow
 def test_without_namespaces_a_script_that_writes_nothing_gets_its_verdict(host, landlock):
     script = host.script(
         """

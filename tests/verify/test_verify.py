@@ -76,12 +76,14 @@ def changed(host, changes, *, status, on=("--cpu",)):
     return verify(host, *on, host.script(SCRIPT), *changes.split(", "), status=status)
 
 
+@pytest.mark.slow
 def test_noise_and_augmentation_on_simulated_gpus(host):
     verdict = changed(host, "noise, augmented", status=0, on=["--simulate", "2"])
     assert verdict["summary"] == "3 steps on 2 ranks had one process's gradients"
     assert host.jobs() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -97,6 +99,7 @@ def test_a_right_script_is_the_same(host, changes):
     assert "per rank" not in changed(host, changes, status=0)["summary"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -110,6 +113,7 @@ def test_a_batch_size_that_is_per_rank(host, changes):
     assert changed(host, changes, status=0)["summary"].endswith("the script's batch size is per rank")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -123,6 +127,7 @@ def test_ranks_that_do_not_divide_the_work(host, changes):
     assert changed(host, changes, status=1)["cause"] == "not-divided"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("update", ["torch.optim.SGD(model.parameters(), 0.1).step()", "model.zero_grad()"])
 def test_a_script_that_was_never_ported(host, update):
     script = host.script(f"""
@@ -136,6 +141,7 @@ def test_a_script_that_was_never_ported(host, update):
     assert verify(host, "--cpu", script, status=1)["cause"] == "not-divided"
 
 
+@pytest.mark.slow
 def test_it_names_the_first_difference_in_spite_of_noise(host):
     verdict = changed(host, "ddp, sampler, noise, mixup", status=1)
     assert (verdict["step"], verdict["cause"]) == (1, "between-samples")
@@ -159,6 +165,7 @@ def test_noise_that_cannot_be_followed_is_no_difference(host):
     assert changed(host, "unknown noise", status=2)["cause"] == "randomness"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", ["list(rows)", pytest.param("Stream()", marks=slow)])
 def test_accelerate(host, rows):
     """For a stream, its rank 0 loads a batch for each rank."""

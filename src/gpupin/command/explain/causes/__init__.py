@@ -1,4 +1,4 @@
-"""The known causes, by subject. `model` explains an entry, and `scripts/make-page` generates docs/reference/causes.md."""
+"""The known causes, by subject. `model` explains an entry, and `scripts/make-page` writes their page."""
 
 from gpupin.command.explain.causes import devices, installation, memory, ranks
 
