@@ -85,7 +85,6 @@ def test_inside_a_rank_launch_is_that_rank(host):
     assert host.gpupin("launch", "--cpu", "--nproc", "2", script).stdout == "[0, 1]\n" * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("simulate", [None, 3], ids=["claimed", "simulated"])
 def test_optunas_trials_get_a_gpu_each(host, simulate):
     """The first three trials wait for each other, so they must run at once. The fourth has to queue."""
