@@ -2,24 +2,12 @@
 
 import random
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
 import gpupin
 
 pytestmark = pytest.mark.gpus(2, ranks=2, strict=True)
-
-
-@pytest.fixture
-def cases(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent)
-    return __import__("cases")
-
-
-@pytest.fixture
-def s(cases):
-    return cases.Setting(gpupin.init(seed=0))
 
 
 def raises(words):

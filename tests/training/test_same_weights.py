@@ -18,13 +18,6 @@ TOLERANCE = 1e-6
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture
-def cases(monkeypatch):
-    monkeypatch.syspath_prepend(HERE)
-    __import__("model_cases")
-    return __import__("cases")
-
-
 @pytest.mark.slow
 @pytest.mark.gpus(3, ranks=3, strict=True)
 @pytest.mark.parametrize("name", NAMES)

@@ -5,8 +5,7 @@ passes. That message has the same size at every point, so it completes even when
 every rank then sees the mismatch. Only after a `sync` has succeeded may ranks use `maximum` or `exchange`, whose sizes
 depend on the point.
 
-A rank whose backward has failed calls `post` instead, and goes on to raise. A thread of its own then waits for the
-others, which hear of the failure at their next point.
+A rank whose backward has failed goes on to raise. If its script survives that, its next message says so.
 
 The messages travel on a gloo group of their own, so they never wait for a GPU or mix with the script's collectives.
 Only one thread of a rank may call these methods. Other threads use the `Mailbox`.
@@ -16,15 +15,12 @@ import atexit
 import os
 import re
 import sys
-import threading
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from enum import Enum
-from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -38,7 +34,7 @@ from gpupin.in_job.runtime import dist_compat
 from gpupin.in_job.runtime.interfaces import gloo_follows_nccl
 from gpupin.in_job.runtime.mailbox import EXIT_PATIENCE, Mailbox
 from gpupin.in_job.runtime.process import group_options, in_group, this_rank
-from gpupin.in_job.runtime.watchdog import Watchdog, end_process
+from gpupin.in_job.runtime.watchdog import Watchdog
 
 
 class SyncPoint(Enum):
@@ -115,12 +111,11 @@ class Lockstep:
         # Ranks may make different numbers of backward passes under no_sync(). Once they have, those do not sync.
         self.accumulate_alike = True
         self.mailbox = Mailbox(lambda: self.explaining(SyncPoint.BATCH.value))
-        self._posted: Future[None] | None = None
-        self._outbox: SimpleQueue[Callable[[], None]] | None = None
+        self.has_failed = False  # its last backward has, and the others do not know yet
         gloo.wait_at_exit_and_fork()
         with self.explaining("its first call of gpupin's library"), gloo_follows_nccl():
             self._group: Any = dist.new_group(backend="gloo", **group_options())
-        self._watchdog = Watchdog(self._unheard_error)
+        self._watchdog = Watchdog()
         atexit.register(self._leave, os.getpid())
 
     @property
@@ -148,38 +143,9 @@ class Lockstep:
         The messages of idle ranks are left out.
         """
         _refuse_inside_main_first(point.value)
-        self.settle()
+        if self.has_failed:
+            point, self.has_failed = SyncPoint.FAILED, False
         return self._converse(Message(point, self.backwards, self.has_own_data, keys, counts), timeout)
-
-    def post(self, point: SyncPoint, keys: Sequence[int]) -> None:
-        """Say where this rank is, without waiting. Another thread waits for the others."""
-        _refuse_inside_main_first(point.value)
-        self.settle()
-        mine = Message(point, self.backwards, False, keys)
-        result = self._posted = Future[None]()
-
-        def deliver() -> None:
-            try:
-                self._converse(mine, None)
-                result.set_result(None)
-            except Exception as error:
-                result.set_exception(error)
-
-        if self._outbox is None:
-            self._outbox = SimpleQueue()
-            threading.Thread(target=_serve, args=(self._outbox,), name="gpupin-post", daemon=True).start()
-        self._outbox.put(deliver)
-
-    def settle(self) -> None:
-        """Raise what the last `post` has found. That was a step ago, so the answer is there unless a rank lags."""
-        posted, self._posted = self._posted, None
-        if posted:
-            posted.result()
-
-    def _unheard_error(self) -> GpupinError | None:
-        """What the last `post` has found, if the script has not been told."""
-        error = posted.exception() if (posted := self._posted) and posted.done() else None
-        return error if isinstance(error, GpupinError) else None
 
     def _converse(self, mine: Message, timeout: timedelta | None) -> list[Message]:
         messages = self._round(mine, timeout)
@@ -257,8 +223,6 @@ class Lockstep:
         except RuntimeError as error:
             if isinstance(error, GpupinError) or dist_compat.is_cuda_error(error):
                 raise
-            if mismatch := self._unheard_error():
-                raise mismatch from error
             where = f"rank {self.rank} is at {point}, after {self.backwards} backward passes"
             if torch_compat.is_timeout(error):
                 fixes = ["gpupin stacks, while it waits, to see where they are", "a longer init(timeout=)"]
@@ -275,15 +239,6 @@ class Lockstep:
         self._watchdog.stop()
         if self.rank:
             self.mailbox.close()
-        if failed and self._posted:
-            wait(
-                [self._posted], timeout=1
-            )  # a thread that returns from gloo while Python ends would abort it
-        elif not failed:
-            try:
-                self.settle()
-            except GpupinError as error:
-                end_process(error)  # the last step was wrong, and no later one will say so
         if self.world is dist.group.WORLD and not failed:
             with suppress(GpupinError):
                 # Ranks with data of their own may have many steps to go.
@@ -312,11 +267,6 @@ def _refuse_inside_main_first(what: str) -> None:
         )
 
 
-def _serve(outbox: SimpleQueue[Callable[[], None]]) -> None:
-    while True:
-        outbox.get()()
-
-
 def _idle_ranks(messages: list[Message]) -> list[int]:
     idle = [rank for rank, message in enumerate(messages) if message.point in _AFTER_DATA]
     points = {message.point for message in messages} - _AFTER_DATA
@@ -330,10 +280,11 @@ def _check_paths(messages: list[Message]) -> None:
     groups: dict[tuple[SyncPoint, int], list[int]] = {}
     for rank, message in enumerate(messages):
         groups.setdefault((message.point, message.backwards), []).append(rank)
+    failed = [rank for rank, message in enumerate(messages) if message.point is SyncPoint.FAILED]
+    if failed:
+        raise PeerFailedError(f"another rank failed first: rank {failed[0]}, in its backward")
     if len(groups) == 1:
         return
-    if failed := [rank for rank, message in enumerate(messages) if message.point is SyncPoint.FAILED]:
-        raise PeerFailedError(f"another rank failed first: rank {failed[0]}, in its backward")
     accounts = [
         f"rank {listed(ranks)} is at {point.value} after {backwards} backward passes"
         for (point, backwards), ranks in groups.items()

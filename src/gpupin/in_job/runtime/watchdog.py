@@ -1,18 +1,15 @@
 """End a rank that is stuck for good, within seconds and with the reason.
 
-A thread that waits inside gloo or NCCL cannot be interrupted, so no exception can reach the script. Two cases
-are known:
-
-- The rank went on without waiting at a sync point, and the others prove to be somewhere else.
-- The rank has started a collective of the script's own, while another waits for it at a sync point. NCCL's collectives
-  return at once, so the rank may wait anywhere after it, as in `.item()`. The ranks' counts of collectives show this.
+The rank has started a collective of the script's own, while another waits for it at a sync point. A thread that waits
+inside gloo or NCCL cannot be interrupted, so no exception can reach the script. NCCL's collectives return at once, so the
+rank may wait anywhere after it, as in `.item()`. The ranks' counts of collectives show this.
 """
 
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
@@ -47,10 +44,9 @@ class _Position(NamedTuple):
 class Watchdog:
     """It touches the store only when this rank has been waiting for a while."""
 
-    def __init__(self, unheard_error: Callable[[], GpupinError | None]) -> None:
+    def __init__(self) -> None:
         self._rank, self._size, self._world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
         self._store: Any = dist.PrefixStore("gpupin/waiting", dist_compat.default_store())  # type: ignore[attr-defined]
-        self._unheard_error = unheard_error
         self.begun = self._ended = 0  # the rounds of messages
         self._point = ""
         self._senders, self._collectives_before = _groups_that_have_sent(), dist_compat.collectives_so_far()
@@ -74,15 +70,12 @@ class Watchdog:
     def _watch(self) -> None:
         earlier, looks = None, 0
         while not self._stopped.wait(_INTERVAL) and self._world is dist.group.WORLD:
-            error = self._unheard_error()
-            position = None if error or self.begun > self._ended else _main_threads_position()
+            position = None if self.begun > self._ended else _main_threads_position()
             collectives = dist_compat.collectives_so_far() - self._collectives_before
-            state = error, position, collectives, self.begun, self._ended
+            state = position, collectives, self.begun, self._ended
             earlier, looks = state, looks + 1 if state == earlier else 1
             if looks < _LOOKS:
                 continue
-            if error:
-                end_process(error)
             with suppress(RuntimeError):  # rank 0 has ended, and its store with it
                 if self.begun > self._ended:
                     self._store.set(str(self._rank), f"{self.begun} {collectives} {self._point}")

@@ -467,7 +467,6 @@ ENTRIES = (
             "Connection closed by remote peer",
             "socketProgressOpt: Call to",
             "WARN Net : Call to recv",
-            "NET/IB : Got completion",
             "NET/IB: Got completion",
             "NET/OFI Request ... completed with error",
             "ncclRemoteError: A call failed",

@@ -61,7 +61,7 @@ def run_attempt(attempt: Attempt, tend: Tend = lambda _: None) -> Outcome:
         to_keeper.close()
         _be_keeper(attempt, to_owner)
     to_owner.close()
-    owner = _Owner(to_keeper, attempt.earlier)
+    owner = _OwnersSide(to_keeper, attempt.earlier)
     status = owner.relay_signals(keeper, awaited, tend)
     to_keeper.close()
     process_tree.kill_descendants()
@@ -108,9 +108,7 @@ def _be_keeper(attempt: Attempt, to_owner: Link) -> NoReturn:
             os._exit(outcome.status)
 
 
-class _Owner:
-    """The owner's side of one attempt."""
-
+class _OwnersSide:
     def __init__(self, link: Link, earlier: Reading) -> None:
         self._link, self._pickled = link, b""
         self._witness = signals.Witness()  # it must be there before any rank runs

@@ -199,7 +199,7 @@ class Averager:
                 lacking.append(bucket)
         if failed:
             lockstep.backwards += 1
-            lockstep.post(SyncPoint.FAILED, [])  # the others hear of it at their next point
+            lockstep.has_failed = True  # the others hear of it at their next point
             self._full_passes = 0
             for bucket in self._plan:
                 bucket.work.wait()
