@@ -247,3 +247,12 @@ def test_what_one_rank_may_do_alone(s, cases):
         model.late = torch.nn.Parameter(torch.full((1,), float(s.job.rank), device=s.device), False)
         model(x).mean().backward()
     assert s.job.is_main == (probe.c.bias.grad is not None)
+
+
+def test_ranks_whose_backwards_all_fail_may_go_on(s, cases):
+    model = cases.fit(s, cases.Net.render)
+    hidden = model.a(s.batch(0)[0])
+    hidden.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.c(model.b(hidden)).mean().backward()
+    assert gpupin.total(1) == 2

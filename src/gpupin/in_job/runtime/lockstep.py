@@ -18,7 +18,7 @@ import sys
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -91,6 +91,10 @@ class Joining(Protocol):
     def catch_up(self) -> None: ...
 
 
+class BackwardOfPeerFailedError(PeerFailedError):
+    """The gradients of the last step were wrong."""
+
+
 def digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
@@ -144,7 +148,10 @@ class Lockstep:
         """
         _refuse_inside_main_first(point.value)
         if self.has_failed:
-            point, self.has_failed = SyncPoint.FAILED, False
+            self.has_failed = False
+            self._converse(
+                Message(SyncPoint.FAILED, self.backwards, False, []), timeout
+            )  # it passes if all have
         return self._converse(Message(point, self.backwards, self.has_own_data, keys, counts), timeout)
 
     def _converse(self, mine: Message, timeout: timedelta | None) -> list[Message]:
@@ -240,11 +247,15 @@ class Lockstep:
         if self.rank:
             self.mailbox.close()
         if self.world is dist.group.WORLD and not failed:
-            with suppress(GpupinError):
+            try:
                 # Ranks with data of their own may have many steps to go.
                 self.sync(SyncPoint.EXIT, timeout=None if self.has_own_data else EXIT_PATIENCE)
                 for check in self.exit_checks:
                     check()
+            except BackwardOfPeerFailedError as error:
+                end_process(error)  # no later step will say so
+            except GpupinError:
+                pass  # a rank that is still training reports it
         if not failed:
             self.mailbox.close()
 
@@ -280,11 +291,10 @@ def _check_paths(messages: list[Message]) -> None:
     groups: dict[tuple[SyncPoint, int], list[int]] = {}
     for rank, message in enumerate(messages):
         groups.setdefault((message.point, message.backwards), []).append(rank)
-    failed = [rank for rank, message in enumerate(messages) if message.point is SyncPoint.FAILED]
-    if failed:
-        raise PeerFailedError(f"another rank failed first: rank {failed[0]}, in its backward")
     if len(groups) == 1:
         return
+    if failed := [rank for rank, message in enumerate(messages) if message.point is SyncPoint.FAILED]:
+        raise BackwardOfPeerFailedError(f"another rank failed first: rank {failed[0]}, in its backward")
     accounts = [
         f"rank {listed(ranks)} is at {point.value} after {backwards} backward passes"
         for (point, backwards), ranks in groups.items()

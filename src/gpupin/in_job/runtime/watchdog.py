@@ -1,8 +1,8 @@
 """End a rank that is stuck for good, within seconds and with the reason.
 
 The rank has started a collective of the script's own, while another waits for it at a sync point. A thread that waits
-inside gloo or NCCL cannot be interrupted, so no exception can reach the script. NCCL's collectives return at once, so the
-rank may wait anywhere after it, as in `.item()`. The ranks' counts of collectives show this.
+inside gloo or NCCL cannot be interrupted, so no exception can reach the script. NCCL's collectives return at once, so
+the rank may wait anywhere after it, as in `.item()`. The ranks' counts of collectives show this.
 """
 
 import os
