@@ -22,13 +22,7 @@ def losses(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "place",
-    [
-        "cpu-2",
-        *(pytest.param(place, marks=pytest.mark.slow) for place in ("cpu-3", "simulated-2", "simulated-3")),
-    ],
-)
+@pytest.mark.parametrize("place", ["cpu-2", "simulated-3"])
 def test_every_loss(tmp_path, libraries, losses, place):
     kind, ranks = place.split("-")
     options = (

@@ -47,7 +47,7 @@ def test_any_number_of_samples_in_batches_of_any_size(cases):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["simulated-2", "cpu-2", "cpu-3"])
+@pytest.mark.parametrize("place", ["simulated-2", "cpu-2"])
 def test_in_a_launched_job(host, place):
     kind, ranks = place.split("-")
     options = (

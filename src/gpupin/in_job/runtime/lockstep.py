@@ -34,7 +34,7 @@ from gpupin.in_job.runtime import dist_compat
 from gpupin.in_job.runtime.interfaces import gloo_follows_nccl
 from gpupin.in_job.runtime.mailbox import EXIT_PATIENCE, Mailbox
 from gpupin.in_job.runtime.process import group_options, in_group, this_rank
-from gpupin.in_job.runtime.watchdog import Watchdog
+from gpupin.in_job.runtime.watchdog import Watchdog, end_process
 
 
 class SyncPoint(Enum):

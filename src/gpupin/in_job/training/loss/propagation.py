@@ -216,7 +216,8 @@ class _Work:
             return []
         shares = rows.joint_shares(sources)
         have_more = step.has_had_several_rows or all(share.cut.total > share.size for share in shares)
-        return sources if have_more and len(shares) == 1 and all(share.rows == 1 for share in shares) else []
+        is_safe = have_more or all(share.cut.total == 1 for share in shares)  # one sample cannot mix
+        return sources if is_safe and len(shares) == 1 and all(share.rows == 1 for share in shares) else []
 
     def _own(self, own: Own) -> Kind:
         if thread.in_per_rank and (shares := self._shares()):
