@@ -132,6 +132,7 @@ def test_a_late_mask_is_told_with_its_line_while_the_job_runs(host):
     assert "at script.py:2: os.environ" in job.expect("keeps the GPUs of '6,7'").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "told"),
     [

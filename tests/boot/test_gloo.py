@@ -22,6 +22,7 @@ def test_the_exit_waits(host, options, start):
     assert "freed by a worker: True" in host.gpupin("launch", *options, SCRIPT, start, "exit").stdout
 
 
+@pytest.mark.slow
 def test_a_fork_waits(host):
     stdout = host.gpupin("launch", *CPU, SCRIPT, "own group", "fork").stdout
     assert "freed by a worker: True" in stdout

@@ -74,6 +74,7 @@ def test_a_container_gets_exactly_the_jobs_gpus_or_its_own_choice_among_them(hos
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "machine", "gpu"), [("wsl", "gpu\nwddm 1\n" * 2, "1"), ("jetson", "jetson", "0")]
 )

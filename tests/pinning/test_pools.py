@@ -177,6 +177,7 @@ def test_threads_that_share_a_pin_are_told_and_keep_it_until_the_last_is_done(ho
     assert "gpupin.launch(function, wait=True) in each thread" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_block_works_with_torch_in_simulation(host):
     script = """
         import gpupin, torch

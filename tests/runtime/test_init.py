@@ -104,6 +104,7 @@ def test_alone(host, env, device):
     assert json.loads(host.python(DESCRIBE, **env).stdout)[:5] == [0, 0, True, device, 1]
 
 
+@pytest.mark.slow
 def test_under_torchrun(host):
     torchrun = [SCRIPTS / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     output = host.call(*torchrun, host.script(DESCRIBE), GPUPIN_SIMULATE="2").stdout
@@ -123,6 +124,7 @@ def srun_variables(task):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("masks", "device"), [(["6,7", "6,7"], "cuda:1"), (["6", "7"], "cuda:0")])
 def test_with_sruns_variables(host, masks, device):
     script = host.script(DESCRIBE)
@@ -145,12 +147,14 @@ def test_a_batch_script_is_no_rank_and_the_master_is_the_steps_first_host():
     ]
 
 
+@pytest.mark.slow
 def test_a_peer_that_never_comes_times_out_with_the_address(host):
     script = host.script("import os, gpupin\nif os.environ['RANK'] == '0': gpupin.init(timeout='1s')")
     stderr = host.gpupin("launch", "--cpu", "--nproc", "2", script, status=1).stderr
     assert "rank 0 of 2 could not meet the others at 127.0.0.1:" in stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_job_that_was_given_gpus_does_not_fall_back_to_the_cpu(host):
     script = host.script("import gpupin, torch; torch.cuda.is_available = lambda: False; gpupin.init()")
     assert "torch cannot use them" in host.gpupin("run", script, status=1).stderr
@@ -172,6 +176,7 @@ def test_a_device_that_the_script_has_set_wins():
     assert gpupin.init().device.index == gpupin.to_device(torch.ones(1)).device.index == swapped
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_that_imports_the_script_is_told_so(host):
     script = host.script("""
         import multiprocessing, gpupin

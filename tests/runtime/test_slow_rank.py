@@ -24,6 +24,7 @@ with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "start"),
     [
@@ -42,6 +43,7 @@ def test_a_slow_rank_is_not_left_behind(host, options, start):
     assert result.stdout.count("through") == int(options[-1])
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_slow_to_reach_the_store_still_finds_it(host):
     script = host.script("""
         import os, time, torch.distributed as dist

@@ -114,6 +114,7 @@ def test_an_unsupported_torch_gets_one_clear_message(host):
     assert "Traceback" not in stderr
 
 
+@pytest.mark.slow
 def test_an_overridable_function_that_is_older_than_the_simulator_sees_it(host):
     script = """
         import gpupin, torch

@@ -31,6 +31,7 @@ def test_the_radiance_field_goes_from_one_gpu_to_several_by_four_lines(host):
     assert alone[-1][0] < alone[0][0]
 
 
+@pytest.mark.slow
 def test_a_rank_that_ends_early_in_a_sharded_pass_is_named(host):
     script = host.script("""
         import torch, gpupin

@@ -6,7 +6,9 @@ import gpupin
 
 
 @pytest.mark.gpus(3, ranks=3, strict=True)
-@pytest.mark.parametrize("steps", [(4, 2, 2), (1, 3, 20), (14, 20, 12)])
+@pytest.mark.parametrize(
+    "steps", [(4, 2, 2), *(pytest.param(s, marks=pytest.mark.slow) for s in [(1, 3, 20), (14, 20, 12)])]
+)
 def test_the_steps_that_are_left_are_averaged_over_the_ranks_that_take_them(steps):
     import copy
 

@@ -37,6 +37,7 @@ def test_every_loss(tmp_path, libraries, losses, place):
     assert "gpupin: the" not in job.err
 
 
+@pytest.mark.slow
 @pytest.mark.gpus(3, ranks=3, strict=True)
 @pytest.mark.parametrize(
     "name",

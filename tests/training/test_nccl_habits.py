@@ -176,6 +176,7 @@ def test_all_reduces_overlap_a_compiled_backward(host):
     )
 
 
+@pytest.mark.slow
 def test_gpupins_own_groups_follow_the_scripts_timeout_and_interface(host):
     script = host.script("""
         import datetime, os, torch.distributed as dist, gpupin
@@ -193,6 +194,7 @@ def test_gpupins_own_groups_follow_the_scripts_timeout_and_interface(host):
     assert (stdout.count("lo 0:01:17\n"), stdout.count("None\n")) == (2, 2)
 
 
+@pytest.mark.slow
 def test_a_rank_that_has_raised_does_not_wait_to_destroy_its_group(host):
     script = host.script("""
         import atexit, time, torch, torch.distributed as dist

@@ -127,7 +127,13 @@ def test_ranks_that_do_not_divide_the_work(host, changes):
     assert changed(host, changes, status=1)["cause"] == "not-divided"
 
 
-@pytest.mark.parametrize("update", ["torch.optim.SGD(model.parameters(), 0.1).step()", "model.zero_grad()"])
+@pytest.mark.parametrize(
+    "update",
+    [
+        "torch.optim.SGD(model.parameters(), 0.1).step()",
+        pytest.param("model.zero_grad()", marks=pytest.mark.slow),
+    ],
+)
 def test_a_script_that_was_never_ported(host, update):
     script = host.script(f"""
         import torch
