@@ -1,4 +1,4 @@
-"""One user's records on one machine: `$XDG_STATE_HOME/gpupin/HOST/NUMBER/`. docs/guides/jobs.md has the format.
+"""One user's records on one machine: `$XDG_STATE_HOME/gpupin/HOST/NUMBER/`. The manual has the format.
 
 What must hold:
 - Only one process writes a record: its sweep until the job has an owner, and then that owner.
