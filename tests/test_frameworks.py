@@ -62,7 +62,6 @@ def test_transformers_generates_and_splits_a_model(tmp_path):
 
 @pytest.mark.slow
 def test_torchrun_starts_its_own_workers_under_run(host):
-    host.gpupin(
-        "run", "--gpus", "2", "torchrun", "--nproc-per-node={nproc}", "--master-port={port}", script("ddp")
-    )
-    assert trained_on(host) == ("cpu", "cpu")
+    torchrun = ["torchrun", "--nproc-per-node={nproc}", "--master-port={port}"]
+    host.gpupin("run", "--simulate", "2", "--gpus", "2", *torchrun, script("ddp"))
+    assert trained_on(host) == ("cuda:0", "cuda:1")

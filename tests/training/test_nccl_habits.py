@@ -150,7 +150,13 @@ def test_all_reduces_overlap_a_compiled_backward(host):
         from torch._dynamo.backends.common import aot_autograd
 
         job, events, all_reduce = gpupin.init(), [], dist.all_reduce
-        dist.all_reduce = lambda *args, **options: events.append("send") or all_reduce(*args, **options)
+
+        def telling(tensor, *args, **options):
+            if tensor.is_floating_point():  # The ranks also agree on a few integers after each backward.
+                events.append("send")
+            return all_reduce(tensor, *args, **options)
+
+        dist.all_reduce = telling
 
         def compile_backward(graph, _):
             return make_boxed_func(lambda *args: events.append("compute") or graph(*args))
