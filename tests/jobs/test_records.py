@@ -111,3 +111,7 @@ def test_jobs_that_start_together_get_different_numbers(host):
 def test_any_text_survives_in_a_record(command, error):
     record = Record(1, command=command, gpus=[], error=error)
     assert decode(encode(record), 1) == record
+
+
+def test_every_field_of_a_record_is_stored():
+    assert set(json.loads(encode(Record(1)))) == {"version", *Record._fields} - {"id"}

@@ -8,7 +8,8 @@ from typing import NoReturn
 from gpupin.base import variables
 from gpupin.base.errors import GpupinError, bad_usage
 from gpupin.base.text import listed, say
-from gpupin.command.cli.job import (
+from gpupin.command.cli.parser import environment
+from gpupin.command.cli.starting import (
     carry_out,
     check_unattended,
     gpu_options,
@@ -17,7 +18,6 @@ from gpupin.command.cli.job import (
     read_request,
     start_step,
 )
-from gpupin.command.cli.parser import environment
 from gpupin.command.launcher.command import GPUPIN, check_verb, replace_process
 from gpupin.command.launcher.outcome import Ending, Outcome
 from gpupin.gpus.cluster.identity import find_task_group

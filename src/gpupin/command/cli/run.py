@@ -1,8 +1,15 @@
 """`gpupin run`"""
 
 from gpupin.base.text import say
-from gpupin.command.cli.job import carry_out, check_unattended, parse_job, read_job, read_request, start_step
 from gpupin.command.cli.parser import environment
+from gpupin.command.cli.starting import (
+    carry_out,
+    check_unattended,
+    parse_job,
+    read_job,
+    read_request,
+    start_step,
+)
 from gpupin.command.launcher.command import GPUPIN
 from gpupin.command.launcher.outcome import Outcome
 from gpupin.gpus.cluster.scheduler import find_scheduler

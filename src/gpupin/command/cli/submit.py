@@ -10,8 +10,8 @@ import signal
 from gpupin.base.errors import bad_usage
 from gpupin.base.text import say
 from gpupin.base.units import parse_duration, parse_size
-from gpupin.command.cli.job import check_retries
 from gpupin.command.cli.parser import Parser
+from gpupin.command.cli.starting import check_retries
 from gpupin.command.launcher import command
 from gpupin.command.launcher.options import DETACH, EACH, OPTIONS, WHICH_GPUS
 from gpupin.command.submit import sbatch

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpupin.base.errors import GpupinError
 from gpupin.base.text import count, printable, say
-from gpupin.command.cli.job import carry_out, how_started, read_job
+from gpupin.command.cli.starting import carry_out, how_started, read_job
 from gpupin.command.launcher import command
 from gpupin.command.launcher.outcome import Outcome
 from gpupin.command.launcher.owner.sweep import Run, run_sweep
