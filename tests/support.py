@@ -238,7 +238,7 @@ class Host:
 
     def processes(self):
         """All that this machine's commands have started and that are still there, detached or not."""
-        everyone = psutil.process_iter(["environ"])
+        everyone = psutil.process_iter(["environ", "name"])
         return [
             p for p in everyone if (p.info["environ"] or {}).get("GPUPIN_CONFIG") == self.env["GPUPIN_CONFIG"]
         ]

@@ -5,8 +5,10 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import suppress
 
 import grimp
+import psutil
 import pytest
 from services import needs
 from support import UNTIL_GO, eventually, idle_gpus
@@ -57,7 +59,7 @@ def test_a_job_in_the_foreground_names_its_failure_while_gpupin_is_away(host):
     package = host.with_own_installation()
     script = f"{SAVES}; echo 'CUDA error: device-side assert triggered' >&2; exit 3"
     job = host.start("run", "sh", "-c", script).expect("on ")
-    keeper = next(process for process in host.processes() if process.name() == "job-keeper")
+    keeper = next(process for process in host.processes() if process.info["name"] == "job-keeper")
     eventually(lambda: any("tree_sitter" in region.path for region in keeper.memory_maps()), "it to load")
     job.send_signal(signal.SIGUSR1)  # the keeper passes this on once it has loaded everything
     job.expect("saved 1")
@@ -89,13 +91,17 @@ def test_a_job_that_lasts_loads_all_that_it_may_import(host):
 
 def test_jobs_stay_alive_without_the_lock_file(host):
     three_runs(host)
-    for process in (stopped := host.processes()):  # so that none can put the file back
-        process.suspend()
+    stopped = []
+    for process in host.processes():  # so that none can put the file back
+        with suppress(psutil.NoSuchProcess):  # the script's `sleep` comes and goes
+            process.suspend()
+            stopped.append(process)
     (host.records / "lock").unlink()
     assert host.states() == ["running", "waiting", "waiting"]
     assert host.gpupin("rerun", "--failed", "1-3").stdout == ""
     for process in stopped:
-        process.resume()
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
     host.gpupin("stop", "1")
     assert finish(host, "2-3") == ["1", "2", "3"]
 
