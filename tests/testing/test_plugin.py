@@ -138,7 +138,7 @@ def run_pytest(host, suite, *options, status, **env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("extra", [[], pytest.param(["-n2"], marks=pytest.mark.slow)], ids=["alone", "xdist"])
+@pytest.mark.parametrize("extra", [[], ["-n2"]], ids=["alone", "xdist"])
 def test_a_whole_suite(tmp_path, libraries, extra):
     pytest.importorskip("pytest_cov")
     if extra:

@@ -46,7 +46,7 @@ def test_a_rank_that_ends_early_in_a_sharded_pass_is_named(host):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("last", [99, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("last", [99, 1])
 def test_rank_0_outlasts_a_slow_rank_that_still_needs_its_order(host, last):
     script = host.script(f"""
         import time, torch, gpupin

@@ -2,8 +2,6 @@ import json
 
 import pytest
 
-slow = pytest.mark.slow
-
 # Each word on the command line changes one thing in a right script.
 SCRIPT = """
 import random, sys, numpy, torch, gpupin
@@ -88,11 +86,11 @@ def test_noise_and_augmentation_on_simulated_gpus(host):
     "changes",
     [
         "noise in a loop, noise for the step",
-        pytest.param("by hand, total", marks=slow),
-        pytest.param("augmented, own generator", marks=slow),
-        pytest.param("compiled noise", marks=slow),
-        pytest.param("short, noise", marks=slow),
-        pytest.param("ddp, sampler, divided size, noise", marks=slow),
+        "by hand, total",
+        "augmented, own generator",
+        "compiled noise",
+        "short, noise",
+        "ddp, sampler, divided size, noise",
     ],
 )
 def test_a_right_script_is_the_same(host, changes):
@@ -104,9 +102,9 @@ def test_a_right_script_is_the_same(host, changes):
     "changes",
     [
         "ddp, sampler, schedule, noise",
-        pytest.param("ddp, sampler, accumulated", marks=slow),
-        pytest.param("ddp, stream", marks=slow),
-        pytest.param("no loader, own seeds", marks=slow),
+        "ddp, sampler, accumulated",
+        "ddp, stream",
+        "no loader, own seeds",
     ],
 )
 def test_a_batch_size_that_is_per_rank(host, changes):
@@ -119,8 +117,8 @@ def test_a_batch_size_that_is_per_rank(host, changes):
     [
         "no loader",
         "ddp, no shard, own seeds",
-        pytest.param("no shard, noise", marks=slow),
-        pytest.param("ddp, no shard, own seeds, divided size", marks=slow),
+        "no shard, noise",
+        "ddp, no shard, own seeds, divided size",
     ],
 )
 def test_ranks_that_do_not_divide_the_work(host, changes):
@@ -154,24 +152,24 @@ def test_it_names_the_first_difference_in_spite_of_noise(host):
     assert verdict["error"] > 0.01
 
 
-@slow
+@pytest.mark.slow
 def test_ranks_that_load_the_same_part_are_not_saved_by_their_augmentation(host):
     changes = "ddp, sampler, divided size, one part, augmented, own seeds"
     assert changed(host, changes, status=1)["cause"] == "other-batches"
 
 
-@slow
+@pytest.mark.slow
 def test_batch_norm_that_sees_one_ranks_rows(host):
     assert changed(host, "ddp, sampler, batch norm", status=1)["cause"] == "batch-norm"
 
 
-@slow
+@pytest.mark.slow
 def test_noise_that_cannot_be_followed_is_no_difference(host):
     assert changed(host, "unknown noise", status=2)["cause"] == "randomness"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", ["list(rows)", pytest.param("Stream()", marks=slow)])
+@pytest.mark.parametrize("rows", ["list(rows)", "Stream()"])
 def test_accelerate(host, rows):
     """For a stream, its rank 0 loads a batch for each rank."""
     pytest.importorskip("accelerate")
@@ -193,7 +191,7 @@ def test_accelerate(host, rows):
     assert "per rank" in verify(host, "--simulate", "2", script, status=0)["summary"]
 
 
-@slow
+@pytest.mark.slow
 def test_lightning_past_the_end_of_an_epoch(host):
     pytest.importorskip("lightning")
     script = host.script("""

@@ -7,15 +7,14 @@ messages. The "mask" is CUDA_VISIBLE_DEVICES.
 import re
 from collections.abc import Iterator
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
 from gpupin.base.variables import MASK
 from gpupin.command.check.python.masks import REPLACED
 from gpupin.command.check.python.ranks import ACROSS_NODES, GLOBAL_RANKS
 from gpupin.command.check.source import Problem, Source
+from gpupin.command.shell import parse
 
-_PARSER = Parser(Language(tree_sitter_bash.language()))
 _SETS = re.compile(rf"(?<![\w{{])({MASK}|LOCAL_RANK)=((?:\"[^\"\n]*\"|\$\([^\n]{{0,400}}\)|[^\s;&|])*)")
 _READS = re.compile(rf"\$\{{?{MASK}\b|-v\s+{MASK}\b|printenv\s+{MASK}|\$\{{?SLURM_(?:JOB|STEP)_GPUS")
 _NAMED = re.compile(r"\b(\w+)=|\bfor\s+(\w+)\s+in\b|\bread\s+(?:-\w+\s+)*(\w+)")
@@ -33,7 +32,7 @@ def check(source: Source) -> Iterator[Problem]:
     # Non-ASCII characters become `?`, so that byte offsets equal text offsets. `Source.text` has a space for the CR
     # of a CRLF, which would break a line continuation.
     text = source.text.encode("ascii", "replace").decode().replace("\\ \n", " \\\n")
-    root = _PARSER.parse(text.encode()).root_node
+    root = parse(text)
     derived = _derived_from_mask(text)
     for match in _SETS.finditer(text):
         path = _path(root, match.start())

@@ -174,9 +174,8 @@ def carry_out(
         from gpupin.command.launcher.owner.detach import DetachedRecorder
 
         return run_job(job, request, env, DetachedRecorder(store, record, how_started(args), quiet=job.quiet))
-    start = (
-        None if variables.VERIFY in env else how_started(args)
-    )  # a trial of `verify` is not the user's job
+    # A trial of `verify` is not the user's job, so it gets no record.
+    start = None if variables.VERIFY in env else how_started(args)
     return run_job(job, request, env, Recorder(store, record, start, quiet=job.quiet))
 
 

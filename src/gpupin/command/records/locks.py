@@ -134,9 +134,8 @@ class Locks:
 
     def _copy(self, action: int, first: int, count: int) -> None:
         with suppress(OSError):
-            fcntl.lockf(
-                _namespace(), action, count, self._offset + first
-            )  # no shared lock makes another wait
+            # The copies are shared locks, so this never waits.
+            fcntl.lockf(_namespace(), action, count, self._offset + first)
 
     def _in_file(self, first: int, count: int) -> _Held | None:
         try:

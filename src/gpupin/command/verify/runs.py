@@ -46,9 +46,8 @@ class Runner:
         (outcome_file := folder / "outcome").touch()
         env = {"PYTHONHASHSEED": "0", **os.environ, variables.VERIFY: f"{self._wanted}:{folder}"}
         env[variables.OUTCOME] = str(outcome_file)
-        if (
-            self._log_dir
-        ):  # the script must not be able to write in the user's folder, so the logs are copied there
+        # The script must not be able to write in the user's folder, so the logs are copied there afterwards.
+        if self._log_dir:
             options = [*options, f"--log-dir={folder / 'logs'}"]
         # It stays on this machine, where the records are, even inside an allocation of several.
         command = [*GPUPIN, "launch", "--nodes", "1", "--node-rank", "0", *options, "--", *self._command]

@@ -28,9 +28,8 @@ _POOLS = (
     "concurrent.futures.process",
     "loky.process_executor",
 )  # the last is joblib's
-_PATIENCE = (
-    5.0  # seconds. A block begins a moment after its pin(), and a worker that is ending is not yet gone
-)
+# A block begins a moment after its pin(), and a worker that is ending is not yet gone.
+_PATIENCE = 5.0  # seconds
 _TOO_MANY = "the pool has more workers than GPUs, and this task can never get one"
 
 

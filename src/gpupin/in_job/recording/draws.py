@@ -44,9 +44,8 @@ class Draws:
     def __init__(self, following: Following) -> None:
         self._following = following
         self._calls: Counter[tuple[str, int]] = Counter()  # by the line, and the backward passes before it
-        self._in_turn: dict[
-            tuple[str, int], list[tuple[int, int]]
-        ] = {}  # the rank and its number, for each call
+        # For each call, the rank whose draw it takes, and that draw's number.
+        self._in_turn: dict[tuple[str, int], list[tuple[int, int]]] = {}
 
     def watch(self) -> None:
         for name in _TORCH:

@@ -5,7 +5,6 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from gpupin.in_job.recording.sketching import folded, sketches
 from gpupin.in_job.recording.steadying import steady
 from gpupin.in_job.recording.steps import Sketch, Step
 from gpupin.in_job.training import engine, torch_internals
+from gpupin.in_job.training.gradients.graph import nodes_below, roots
 
 _PATIENCE = 30  # seconds for which a rank that is done waits for the others
 
@@ -83,7 +83,8 @@ class Recorder:
         following.begin()
         self._loaders.before_backward()
         if not self._stepped:
-            types = {dtype for node in _nodes_below(outputs) for dtype in torch_internals.node_types(node)}
+            nodes = nodes_below(roots(outputs))
+            types = {dtype for node in nodes for dtype in torch_internals.node_types(node)}
             self._autocasts |= not types.isdisjoint((torch.float16, torch.bfloat16))
         with ExitStack() as hooks:
             if not following.is_alone:
@@ -188,18 +189,6 @@ def _has_values(tensor: Tensor | None) -> bool:
 
 def _groups_with_rates(optimizer: Any) -> list[dict[str, Any]]:
     return [group for group in optimizer.param_groups if group.get("lr") is not None]
-
-
-def _nodes_below(outputs: Sequence[Any]) -> Iterator[Any]:
-    pending, seen = (
-        [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs],
-        set(),
-    )
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [following for following, _ in node.next_functions]
 
 
 def _instances(kind: type) -> list[Any]:

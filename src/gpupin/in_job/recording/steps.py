@@ -11,9 +11,7 @@ class Orders(NamedTuple):
 
     follows: str = ""  # that run's folder
     ranks: int = 0  # how many it had
-    in_turn: Sequence[
-        str
-    ] = ()  # the calls for which one process takes each rank's results, one after another
+    in_turn: Sequence[str] = ()  # the calls for which one process takes each rank's results in turn
     stacked: Sequence[str] = ()  # the draws for which one process takes all ranks' numbers, in a larger batch
     common: Sequence[str] = ()  # the draws for which every rank takes rank 0's numbers
     eager: bool = False  # torch.compile is off

@@ -71,7 +71,7 @@ def _indices(call: Call) -> dict[int, Tensor]:
         return {call.dims(arguments["self"])[0]: arguments["index"]}
     found, dim = {}, 0
     for index in arguments["indices"]:
-        width = index.ndim if index is not None and index.dtype in (torch.bool, torch.uint8) else 1
+        width = index.ndim if index is not None and _is_mask(index) else 1
         if index is not None:
             found.update(dict.fromkeys(range(dim, dim + width), index))
         dim += width

@@ -25,9 +25,8 @@ def save_once(value: object, path: str) -> None:
     finally:
         # The file is written before the ranks meet, so it is kept even if the others never come.
         messages = lockstep.meet(SyncPoint.SAVE, [failed, digest(path)])
-    if (
-        lockstep.rank == 0 and lockstep.was_behind
-    ):  # it has only now got the weights of the others' last steps
+    # A rank 0 that ran out of data early has only now got the weights of the others' last steps.
+    if lockstep.rank == 0 and lockstep.was_behind:
         _write(value, path)
     if messages[0].keys[0]:
         raise PeerFailedError(f"another rank failed first: rank 0, which could not save {path}")

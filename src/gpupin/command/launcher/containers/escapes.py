@@ -60,7 +60,7 @@ def _uses(names: Sequence[str], text: str) -> bool:
 def _of_command(
     words: Sequence[str], carriers: Sequence[str], *, is_rewritten: bool = False
 ) -> Iterator[str]:
-    """containers.py rewrites a `docker run` that is the job's command itself."""
+    """rewriting.py rewrites a `docker run` that is the job's command itself."""
     if (at := position_of(("tmux", "screen"), words)) is not None and _leaves_the_job(words[at:]):
         yield (
             f"warning: {os.path.basename(words[at])} runs its work outside the job, so that work loses the claim, "
