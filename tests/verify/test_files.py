@@ -199,3 +199,8 @@ def test_other_jobs_see_its_claim_and_a_signal_leaves_nothing(host):
     job.terminate()
     assert job.finish() == 143
     assert not any(temporary.iterdir()) and not host.processes()
+
+
+def test_the_copied_logs_are_private(host):
+    host.gpupin("verify", "--cpu", "--log-dir", "logs", "sh", "-c", "echo a token", status=2)
+    assert {log.stat().st_mode & 0o777 for log in (host.folder / "logs").iterdir()} == {0o600}

@@ -74,5 +74,6 @@ class Runner:
 
     def _keep_logs(self, logs: Path) -> None:
         for log in logs.glob("*.log"):
-            with log.open("rb") as source, Path(self._log_dir or "", log.name).open("ab") as target:
+            (copy := Path(self._log_dir or "", log.name)).touch(0o600)
+            with log.open("rb") as source, copy.open("ab") as target:
                 shutil.copyfileobj(source, target)
